@@ -1,0 +1,1 @@
+"""Paths, bit views, the digest, sharding and errors: what every other package stands on."""
