@@ -1,0 +1,202 @@
+"""A Llama-style decoder: grouped-query attention, rotary positions, RMSNorm and SwiGLU.
+
+Shapes: B batch, T new tokens, S cache slots, D hidden size, K key-value heads, G query heads for
+each of those, H head size, V vocabulary. The model computes in the dtype of its weights, and
+keeps norms, rotations and softmax in float32.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+import jaxrefit as jr
+
+KeysValues = tuple[jax.Array, jax.Array]  # Each (B, S, K, H).
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """The architecture. Fields are named as in a Hugging Face `config.json`."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.num_key_value_heads:
+            raise jr.RefitError(
+                f"num_attention_heads: expected a multiple of num_key_value_heads "
+                f"({self.num_key_value_heads}), found {self.num_attention_heads}"
+            )
+        if self.head_dim % 2:
+            raise jr.RefitError(
+                f"head_dim: expected an even number, since positions rotate pairs of features, "
+                f"found {self.head_dim}"
+            )
+
+
+class Cache(NamedTuple):
+    """The keys and values of the tokens seen so far. Slots from `used` on are free."""
+
+    layers: list[KeysValues]
+    mask: jax.Array  # (B, S): the slots that hold a token rather than padding.
+    used: jax.Array  # A scalar.
+
+    def reserve(self, slots: int) -> "Cache":
+        """Returns the cache with room for `slots` more tokens. It must never be overfilled."""
+
+        def grow(x: jax.Array) -> jax.Array:
+            return jnp.pad(x, [(0, slots if axis == 1 else 0) for axis in range(x.ndim)])
+
+        return Cache(jax.tree.map(grow, self.layers), grow(self.mask), self.used)
+
+
+class Context(NamedTuple):
+    """Where the new tokens stand, which is the same for every layer."""
+
+    angles: jax.Array  # (B, T, H / 2)
+    visible: jax.Array  # (B, T, S)
+    first_slot: jax.Array  # A scalar.
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.config = config
+        queries = config.num_attention_heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
+        self.q_proj = _linear(config.hidden_size, queries, dtype, rngs)
+        self.k_proj = _linear(config.hidden_size, keys, dtype, rngs)
+        self.v_proj = _linear(config.hidden_size, keys, dtype, rngs)
+        self.o_proj = _linear(queries, config.hidden_size, dtype, rngs)
+
+    def __call__(
+        self, x: jax.Array, context: Context, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues]:
+        b, t, _ = x.shape
+        heads, size = self.config.num_key_value_heads, self.config.head_dim
+        q = _rotate(self.q_proj(x).reshape(b, t, -1, size), context.angles)
+        k = _rotate(self.k_proj(x).reshape(b, t, heads, size), context.angles)
+        v = self.v_proj(x).reshape(b, t, heads, size)
+        if past is not None:
+            k = jax.lax.dynamic_update_slice_in_dim(past[0], k, context.first_slot, axis=1)
+            v = jax.lax.dynamic_update_slice_in_dim(past[1], v, context.first_slot, axis=1)
+
+        q = q.reshape(b, t, heads, -1, size)
+        scores = jnp.einsum("btkgh,bskh->bkgts", q, k).astype(jnp.float32) * size**-0.5
+        # A padding token sees nothing, and a row of -inf would make its softmax NaN.
+        scores = jnp.where(context.visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
+        mixed = jnp.einsum("bkgts,bskh->btkgh", jax.nn.softmax(scores).astype(v.dtype), v)
+        return self.o_proj(mixed.reshape(b, t, -1), out_sharding=_by_batch(x)), (k, v)
+
+
+class MLP(nnx.Module):
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.gate_proj = _linear(config.hidden_size, config.intermediate_size, dtype, rngs)
+        self.up_proj = _linear(config.hidden_size, config.intermediate_size, dtype, rngs)
+        self.down_proj = _linear(config.intermediate_size, config.hidden_size, dtype, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gated = jax.nn.silu(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(gated, out_sharding=_by_batch(x))
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.attn_norm = _norm(config, dtype, rngs)
+        self.attn = Attention(config, dtype=dtype, rngs=rngs)
+        self.mlp_norm = _norm(config, dtype, rngs)
+        self.mlp = MLP(config, dtype=dtype, rngs=rngs)
+
+    def __call__(
+        self, x: jax.Array, context: Context, past: KeysValues | None
+    ) -> tuple[jax.Array, KeysValues]:
+        attended, present = self.attn(self.attn_norm(x), context, past)
+        x = x + attended
+        return x + self.mlp(self.mlp_norm(x)), present
+
+
+class Decoder(nnx.Module):
+    """The language model. On a mesh with Explicit axes, call it under `jax.set_mesh`."""
+
+    def __init__(
+        self, config: DecoderConfig, *, dtype: DTypeLike = jnp.float32, rngs: nnx.Rngs
+    ) -> None:
+        self.config = config
+        self.embed = nnx.Embed(config.vocab_size, config.hidden_size, param_dtype=dtype, rngs=rngs)
+        self.layers = nnx.List(
+            Layer(config, dtype=dtype, rngs=rngs) for _ in range(config.num_hidden_layers)
+        )
+        self.norm = _norm(config, dtype, rngs)
+        if not config.tie_word_embeddings:
+            self.head = _linear(config.hidden_size, config.vocab_size, dtype, rngs)
+
+    def __call__(self, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Maps tokens (B, T) to float32 logits (B, T, V). `mask` is false at padding."""
+        return self.logits(self.features(tokens, mask)[0])
+
+    def features(
+        self, tokens: jax.Array, mask: jax.Array | None = None, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """Returns the features (B, T, D) of tokens that follow `cache`, and the cache with them."""
+        mask = jnp.ones_like(tokens, bool) if mask is None else mask
+        count = tokens.shape[1]
+        first_slot = jnp.int32(0) if cache is None else cache.used
+        if cache is not None:
+            mask = jax.lax.dynamic_update_slice_in_dim(cache.mask, mask, first_slot, axis=1)
+        slots = first_slot + jnp.arange(count)
+        visible = mask[:, None, :] & (jnp.arange(mask.shape[1]) <= slots[:, None])
+        positions = visible.sum(axis=-1) - 1  # Padding takes a slot, but no position.
+        half = self.config.head_dim // 2
+        frequencies = self.config.rope_theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
+        context = Context(positions[..., None] * frequencies, visible, first_slot)
+
+        x = self.embed(tokens, out_sharding=_by_batch(tokens))
+        layers = []
+        for index, layer in enumerate(self.layers):
+            x, present = layer(x, context, None if cache is None else cache.layers[index])
+            layers.append(present)
+        return self.norm(x), Cache(layers, mask, first_slot + count)
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        """Maps features (B, ..., D) to float32 logits (B, ..., V)."""
+        head = self.embed.attend if self.config.tie_word_embeddings else self.head
+        return head(features, out_sharding=_by_batch(features)).astype(jnp.float32)
+
+
+def _linear(inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=False, param_dtype=dtype, rngs=rngs)
+
+
+def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
+    size, epsilon = config.hidden_size, config.rms_norm_eps
+    return nnx.RMSNorm(size, epsilon=epsilon, param_dtype=dtype, rngs=rngs)
+
+
+def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """Rotates x (B, T, heads, H). Feature i pairs with i + H / 2, as in Hugging Face weights."""
+    cos, sin = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None]
+    low, high = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+
+def _by_batch(x: jax.Array) -> NamedSharding | None:
+    """The sharding that splits the batch as `x` does, and nothing else.
+
+    Explicit axes ask for it wherever a sharded axis is summed over. Auto axes ask for nothing.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes:
+        return None
+    return NamedSharding(mesh, PartitionSpec(jax.typeof(x).sharding.spec[0]))

@@ -1,0 +1,128 @@
+"""A small Llama in Hugging Face's format, and its forward pass in NumPy, for the tests.
+
+The forward pass shares nothing with the decoder: it takes one unpadded sequence, works in float64
+on the Hugging Face names and layouts, loops over heads, and rotates with complex numbers.
+"""
+
+import json
+import math
+
+import jax
+import numpy as np
+from jax.sharding import AxisType
+from safetensors.numpy import save_file
+
+# Nine heads and three key-value heads, as in SmolLM2. Their width is not the hidden size.
+SETTINGS = {
+    "model_type": "llama",
+    "vocab_size": 30,
+    "hidden_size": 24,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 4,
+    "rms_norm_eps": 1e-2,
+    "rope_theta": 50.0,
+    "tie_word_embeddings": False,
+}
+CHARACTERS = "0123456789+=-., \nabcdefghijklm"  # The vocabulary, by id.
+
+
+def mesh_of(axis_type=AxisType.Explicit, **sizes):
+    types = axis_type if isinstance(axis_type, tuple) else (axis_type,) * len(sizes)
+    devices = jax.devices()[: math.prod(sizes.values())]
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
+
+
+def random_tensors(*, tied=False, layers=2):
+    shapes = {"model.embed_tokens": (30, 24), "model.norm": (24,)}
+    if not tied:
+        shapes["lm_head"] = (30, 24)
+    for index in range(layers):
+        for name, shape in {
+            "input_layernorm": (24,),
+            "self_attn.q_proj": (36, 24),
+            "self_attn.k_proj": (12, 24),
+            "self_attn.v_proj": (12, 24),
+            "self_attn.o_proj": (24, 36),
+            "post_attention_layernorm": (24,),
+            "mlp.gate_proj": (48, 24),
+            "mlp.up_proj": (48, 24),
+            "mlp.down_proj": (24, 48),
+        }.items():
+            shapes[f"model.layers.{index}.{name}"] = shape
+    rng = np.random.default_rng(0)
+    return {
+        f"{name}.weight": rng.normal(len(shape) == 1, 0.25, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+
+
+def write_model(directory, tensors, *, shards=1, **changes):
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "config.json").write_text(json.dumps(SETTINGS | changes))
+    if shards == 1:
+        save_file(tensors, directory / "model.safetensors")
+        return directory
+    files = {
+        name: f"model-{index % shards + 1:05d}-of-{shards:05d}.safetensors"
+        for index, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file({n: t for n, t in tensors.items() if files[n] == file}, directory / file)
+    index = {"metadata": {}, "weight_map": files}
+    (directory / "model.safetensors.index.json").write_text(json.dumps(index))
+    return directory
+
+
+def write_tokenizer(directory):
+    vocabulary = {character: index for index, character in enumerate(CHARACTERS)}
+    content = {
+        "version": "1.0",
+        "added_tokens": [],
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "decoder": {"type": "Fuse"},
+    }
+    (directory / "tokenizer.json").write_text(json.dumps(content))
+    return directory / "tokenizer.json"
+
+
+def reference_logits(tensors, tokens):
+    w = {name.removesuffix(".weight"): t.astype(np.float64) for name, t in tensors.items()}
+    count, size = len(tokens), SETTINGS["head_dim"]
+    heads = SETTINGS["num_attention_heads"]
+    sharing = heads // SETTINGS["num_key_value_heads"]
+    speeds = SETTINGS["rope_theta"] ** (-np.arange(0, size, 2) / size)
+    turns = np.exp(1j * np.outer(np.arange(count), speeds))
+
+    def norm(x, name):
+        return w[name] * x / np.sqrt((x**2).mean(-1, keepdims=True) + SETTINGS["rms_norm_eps"])
+
+    def head_of(x, head):
+        return x[:, head * size : (head + 1) * size]
+
+    def turned(x):
+        return (x[:, : size // 2] + 1j * x[:, size // 2 :]) * turns
+
+    x = w["model.embed_tokens"][list(tokens)]
+    for index in range(sum(name.endswith("q_proj") for name in w)):
+        layer = f"model.layers.{index}"
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (h @ w[f"{layer}.self_attn.{name}_proj"].T for name in "qkv")
+        outputs = []
+        for head in range(heads):
+            scores = turned(head_of(q, head)) @ turned(head_of(k, head // sharing)).conj().T
+            weights = np.tril(np.exp(scores.real / np.sqrt(size)))
+            outputs.append(weights / weights.sum(-1, keepdims=True) @ head_of(v, head // sharing))
+        x = x + np.hstack(outputs) @ w[f"{layer}.self_attn.o_proj"].T
+        h = norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = h @ w[f"{layer}.mlp.gate_proj"].T, h @ w[f"{layer}.mlp.up_proj"].T
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{layer}.mlp.down_proj"].T
+    return norm(x, "model.norm") @ w.get("lm_head", w["model.embed_tokens"]).T
+
+
+def reference_logprobs(tensors, prompt, completion, temperature=1.0):
+    logits = reference_logits(tensors, [*prompt, *completion])[len(prompt) - 1 : -1] / temperature
+    logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    return logprobs[np.arange(len(completion)), completion]

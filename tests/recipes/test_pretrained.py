@@ -1,0 +1,113 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrefit as jr
+from jaxrefit.recipes.pretrained import load_decoder, read_architecture, read_eos_ids
+from tests.recipes.llama import mesh_of, random_tensors, write_model
+
+QUERIES = "model.layers.1.self_attn.q_proj.weight"
+
+
+def load(directory, dtype=jnp.float32):
+    return load_decoder(directory, mesh_of(data=2), dtype)
+
+
+def test_shards_load_like_a_single_file(tmp_path):
+    single = load(write_model(tmp_path / "one", random_tensors()))
+    sharded = load(str(write_model(tmp_path / "in three", random_tensors(), shards=3)))
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(single), jax.tree.leaves(sharded))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_bfloat16_tensors_load_exactly_and_sharded(tmp_path, dtype):
+    tensors = {name: tensor.astype(jnp.bfloat16) for name, tensor in random_tensors().items()}
+    kernel = load(write_model(tmp_path, tensors), dtype).layers[1].attn.q_proj.kernel.get_value()
+    np.testing.assert_array_equal(kernel, tensors[QUERIES].T.astype(dtype), strict=True)
+    assert kernel.addressable_shards[0].data.shape == (12, 36)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_type", "qwen2"),
+        ("model_type", None),
+        ("hidden_act", "gelu"),
+        ("attention_bias", True),
+        ("attention_dropout", 0.1),
+        ("mlp_bias", True),
+        ("rope_interleaved", True),
+        ("rope_scaling", {"rope_type": "llama3", "factor": 8.0}),
+        ("rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
+        ("rope_parameters", {"rope_theta": 1e4, "partial_rotary_factor": 0.5}),
+        ("rope_parameters", "default"),
+        ("sliding_window", 128),
+        ("quantization_config", {"quant_method": "gptq"}),
+        ("hidden_size", None),
+        ("num_hidden_layers", "2"),
+        ("num_attention_heads", 8),
+        ("head_dim", 3),
+        ("tie_word_embeddings", "false"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, key, value):
+    with pytest.raises(jr.RefitError, match=rf"config\.json: {key}"):
+        read_architecture(write_model(tmp_path, {}, **{key: value}))
+
+
+def test_settings_that_are_left_out_or_moved(tmp_path):
+    moved = {"rope_type": "default", "rope_theta": 123}
+    write_model(tmp_path, {}, hidden_size=72, head_dim=None, rope_parameters=moved)
+    config = read_architecture(tmp_path)
+    assert (config.head_dim, config.rope_theta) == (8, 123.0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({QUERIES: None}, f"missing {QUERIES}"),
+        ({"lm_head.weight": None}, "missing lm_head.weight"),
+        ({"lm_head.bias": np.zeros(30, np.float32)}, "unexpected lm_head.bias"),
+        ({QUERIES: np.zeros((24, 36), np.float32)}, rf"{QUERIES}: .*\(36, 24\).*\(24, 36\)"),
+        ({QUERIES: np.zeros((36, 24), np.int8)}, rf"{QUERIES}: .* in I8"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(tmp_path, changes, message):
+    tensors = {name: t for name, t in (random_tensors() | changes).items() if t is not None}
+    with pytest.raises(jr.RefitError, match=message):
+        load(write_model(tmp_path, tensors))
+
+
+def test_a_tied_head_may_be_stored_under_either_name_but_not_differ(tmp_path):
+    tensors = random_tensors()
+    with pytest.raises(jr.RefitError, match=r"ties lm_head\.weight .* the two differ"):
+        load(write_model(tmp_path / "differ", tensors, tie_word_embeddings=True))
+    head = tensors["lm_head.weight"]
+    del tensors["model.embed_tokens.weight"]
+    for name, stored in {"one": {}, "both": {"model.embed_tokens.weight": head}}.items():
+        model = load(write_model(tmp_path / name, tensors | stored, tie_word_embeddings=True))
+        np.testing.assert_array_equal(model.embed.embedding.get_value(), head)
+
+
+def test_damaged_and_absent_files_are_named(tmp_path):
+    write_model(tmp_path, random_tensors(), shards=2)
+    shard = tmp_path / "model-00002-of-00002.safetensors"
+    for damage, message in [
+        (lambda: shard.write_bytes(shard.read_bytes()[:-1]), shard.name),
+        (shard.unlink, shard.name),
+        ((tmp_path / "model.safetensors.index.json").unlink, "found neither"),
+        (lambda: (tmp_path / "config.json").write_text("{"), "config.json: cannot read"),
+    ]:
+        damage()
+        with pytest.raises(jr.RefitError, match=message):
+            load(tmp_path)
+
+
+def test_eos_ids_prefer_the_generation_config(tmp_path):
+    assert read_eos_ids(write_model(tmp_path, {})) == ()
+    assert read_eos_ids(write_model(tmp_path, {}, eos_token_id=0)) == (0,)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [3, 4]}))
+    assert read_eos_ids(tmp_path) == (3, 4)

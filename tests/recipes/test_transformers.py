@@ -1,0 +1,71 @@
+"""The decoder against transformers, on the same weights. Run with `-s` to see the gaps."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+from jaxrefit.recipes.hub import model_directory
+from jaxrefit.recipes.pretrained import load_decoder
+from tests.recipes.llama import mesh_of
+
+pytestmark = pytest.mark.oracle
+
+
+def largest_gap(directory, mesh, tokens, mask):
+    import torch
+    import transformers
+
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
+    with torch.no_grad():
+        positions = torch.tensor(mask.cumsum(-1) - 1).clamp(min=0)
+        expected = theirs(torch.tensor(tokens), torch.tensor(mask), positions).logits.numpy()
+    ours = load_decoder(directory, mesh, jnp.float32)
+    with jax.set_mesh(mesh):
+        found = np.asarray(jax.jit(type(ours).__call__)(ours, tokens, mask))
+    gap = np.abs(found - expected)[mask].max()
+    print(f"largest gap {gap:.1e}, largest logit {np.abs(expected[mask]).max():.1f}")
+    return gap
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_random_llama_saved_by_transformers(tmp_path, tied):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=96,
+        hidden_size=72,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        head_dim=6,
+        rope_theta=500.0,
+        tie_word_embeddings=tied,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    for parameter in model.parameters():  # Its norms start at one, which would hide a swap.
+        torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+
+    tokens = np.random.default_rng(0).integers(96, size=(2, 40), dtype=np.int32)
+    mask = np.arange(40) >= np.array([[0], [13]])
+    assert largest_gap(tmp_path, mesh_of(data=2, model=3), tokens, mask) < 1e-4
+
+
+def test_smollm2():
+    import transformers
+
+    directory = model_directory("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(directory, padding_side="left")
+    texts = [
+        "<|im_start|>user\nWhat is 17+25?<|im_end|>\n<|im_start|>assistant\n17+25=42<|im_end|>",
+        "The tide comes in twice a day, because the Moon",
+    ]
+    batch = tokenizer(texts, padding=True, return_tensors="np")
+    tokens, mask = batch["input_ids"].astype(np.int32), batch["attention_mask"].astype(bool)
+    assert largest_gap(directory, mesh_of(AxisType.Auto, model=3), tokens, mask) < 1e-3
