@@ -57,7 +57,7 @@ class Learner:
         clip: float = 0.2,
     ) -> None:
         self._model, self._mesh = model, mesh
-        graph, params, _ = nnx.split(model, nnx.Param, ...)
+        graph, params = nnx.graphdef(model), nnx.state(model, nnx.Param)
         with jax.set_mesh(mesh):
             self.optimizer_state = optimizer.init(params)
 
@@ -78,7 +78,7 @@ class Learner:
 
     def step(self, samples: Samples, advantages: np.ndarray) -> float:
         """Takes one optimizer step on samples with advantages (B,), and returns the loss."""
-        _, params, rest = nnx.split(self._model, nnx.Param, ...)
+        params, rest = nnx.state(self._model, nnx.Param), nnx.state(self._model, nnx.Not(nnx.Param))
         batch = shard_batch((samples, advantages), self._mesh)
         with jax.set_mesh(self._mesh):
             params, self.optimizer_state, loss = self._step(

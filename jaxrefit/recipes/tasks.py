@@ -26,7 +26,7 @@ class Task(Protocol):
 class Counting:
     """Count on from the prompt's last token, modulo the vocabulary. It needs no tokenizer.
 
-    The reward is the share of generated tokens that are one more than the token before them.
+    The reward is the share of generated tokens that are right before the first mistake.
     """
 
     width = 4
@@ -39,7 +39,7 @@ class Counting:
         return Problem(prompt, functools.partial(self._reward, prompt[-1]))
 
     def _reward(self, start: int, completion: Sequence[int]) -> float:
-        return float(np.mean(np.diff([start, *completion]) % self._vocab_size == 1))
+        return float(np.cumprod(np.diff([start, *completion]) % self._vocab_size == 1).mean())
 
 
 class Addition:

@@ -6,12 +6,12 @@ from jaxrefit.recipes.tasks import Addition, Counting
 from tests.recipes.llama import CHARACTERS, write_tokenizer
 
 
-def test_counting_rewards_each_successor():
+def test_counting_rewards_the_run_up_to_the_first_mistake():
     task, rng = Counting(10), np.random.default_rng(0)
     problems = [task.draw(rng) for _ in range(50)]
     assert {len(problem.prompt) for problem in problems} == set(range(1, task.width + 1))
     reward = next(problem.reward for problem in problems if problem.prompt[-1] == 8)
-    assert [reward(c) for c in ([9, 0, 1, 2], [9, 5, 6, 6], [8, 7])] == [1, 0.5, 0]
+    assert [reward(c) for c in ([9, 0, 1, 2], [9, 0, 5, 6], [8, 7])] == [1, 0.5, 0]
 
 
 @pytest.mark.parametrize(
