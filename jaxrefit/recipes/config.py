@@ -1,0 +1,166 @@
+"""The settings of a run. `docs/recipe.md` describes every key."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+import jaxrefit as jr
+
+from .decoder import DecoderConfig
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "f16": "float16",
+    "fp16": "float16",
+    "f32": "float32",
+    "fp32": "float32",
+}
+
+
+def _choice(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    return _DTYPE_ALIASES.get(_choice(value), _choice(value)) if isinstance(value, str) else value
+
+
+def _expand_home(text: str) -> str:
+    try:
+        return str(Path(text).expanduser()) if text.startswith("~") else text
+    except RuntimeError:
+        raise ValueError(f"expected the home directory of a known user, found {text!r}") from None
+
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+AnyCase = BeforeValidator(_choice)
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class RandomModel(Section):
+    vocab_size: Annotated[int, Field(ge=2)]
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    tie_word_embeddings: bool = False
+
+    def architecture(self) -> DecoderConfig:
+        return DecoderConfig(**self.model_dump())
+
+    @pydantic.model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        try:
+            self.architecture()
+        except jr.RefitError as error:
+            raise ValueError(str(error)) from None
+        return self
+
+
+class Model(Section):
+    name: Location | None = None
+    random: RandomModel | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.name is None) == (self.random is None):
+            found = "neither" if self.name is None else "both"
+            raise ValueError(f"expected either 'name' or 'random', found {found}")
+        return self
+
+
+class Task(Section):
+    name: Annotated[Literal["addition", "counting"], AnyCase]
+    prompt: str | None = None
+    largest: Annotated[int, Field(ge=1, le=10**12)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_own_keys(self) -> Self:
+        for key, value in (("prompt", self.prompt), ("largest", self.largest)):
+            if self.name == "addition" and value is None:
+                raise ValueError(f"expected '{key}' for the addition task, found none")
+            if self.name != "addition" and value is not None:
+                raise ValueError(f"'{key}' belongs to the addition task; remove it")
+        if self.prompt is not None and set(re.findall(r"{\w+}", self.prompt)) != {"{a}", "{b}"}:
+            raise ValueError(
+                f"expected a prompt with the fields {{a}} and {{b}} alone, found {self.prompt!r}"
+            )
+        return self
+
+
+class Sampling(Section):
+    prompts: Count = 4
+    group_size: Annotated[int, Field(ge=2)] = 8
+    max_new_tokens: Count = 16
+    temperature: Positive = 1.0
+
+
+class Training(Section):
+    learning_rate: Positive = 1e-6
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    max_grad_norm: Positive = 1.0
+    clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
+
+
+class Refit(Section):
+    store: Location | None = None
+    dtype: Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(_dtype)] = (
+        "bfloat16"
+    )
+    anchor_every: Count = 50
+
+
+class Process(Section):
+    mesh: Annotated[dict[str, Count], Field(min_length=1)]
+    axis_type: Annotated[Literal["explicit", "auto"], AnyCase] = "explicit"
+    platform: Annotated[Literal["cpu", "cuda", "rocm", "tpu"], AnyCase] = "cpu"
+    env: dict[str, str] = {}
+
+    @property
+    def device_count(self) -> int:
+        return math.prod(self.mesh.values())
+
+    @pydantic.field_validator("mesh")
+    @classmethod
+    def _known_axes(cls, mesh: dict[str, int]) -> dict[str, int]:
+        for axis in mesh.keys() - {"data", "model"}:
+            raise ValueError(f"expected the axes 'data' and 'model', found {axis!r}")
+        return mesh
+
+
+class RunConfig(Section):
+    model: Model
+    task: Task
+    steps: Count
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    sampling: Sampling = Sampling()
+    training: Training = Training()
+    refit: Refit = Refit()
+    trainer: Process = Process(mesh={"data": 2})
+    rollout: Process = Process(mesh={"model": 2})
+
+    @pydantic.model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.task.name == "addition" and self.model.name is None:
+            raise ValueError(
+                "task.name: addition needs a tokenizer, and a random model has none. "
+                "Use the counting task, or set model.name."
+            )
+        trainer, rollout = self.trainer, self.rollout
+        if trainer.platform == rollout.platform != "cpu" and trainer.env == rollout.env:
+            raise ValueError(
+                f"trainer.env, rollout.env: both processes would claim every {trainer.platform} "
+                f"device. Give each its own, as in env: {{CUDA_VISIBLE_DEVICES: '0,1'}}."
+            )
+        return self
