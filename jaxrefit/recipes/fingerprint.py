@@ -1,0 +1,17 @@
+"""A SHA-256 of a model's weights that shares no code with jaxrefit, so that it can audit it."""
+
+import hashlib
+
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+
+def fingerprint(model: nnx.Module, dtype: DTypeLike | None = None) -> str:
+    """Hashes the path, dtype, shape and bytes of each parameter, after a NumPy cast to `dtype`."""
+    sha = hashlib.sha256()
+    for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        values = np.ascontiguousarray(variable[...], dtype)
+        sha.update(f"{path} {values.dtype} {values.shape}".encode())
+        sha.update(values.view(np.uint8).data)
+    return sha.hexdigest()

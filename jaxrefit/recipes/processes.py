@@ -1,0 +1,100 @@
+"""Starts the worker processes, calls them, and notices at once when any of them dies."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jaxrefit as jr
+
+
+class Workers:
+    """Child processes that run `worker.py`. Leaving the `with` block ends them all.
+
+    If this process is killed instead, their input closes; they then remove the directory
+    `scratch`, if there is one, and exit.
+    """
+
+    def __init__(self, scratch: str | None = None) -> None:
+        self._scratch = scratch
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._replies: queue.SimpleQueue[tuple[str, bytes | None]] = queue.SimpleQueue()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # A worker has nothing to flush: a version is durable by the time it is reported.
+        for child in self._children.values():
+            child.kill()
+        for child in self._children.values():
+            child.wait()
+            with contextlib.suppress(BrokenPipeError):
+                assert child.stdin is not None
+                child.stdin.close()
+
+    def start(self, role: str, env: Mapping[str, str]) -> int:
+        """Starts the worker for `role`, with `env` added to its environment. Returns its pid."""
+        read_fd, write_fd = os.pipe()
+        arguments = [role, str(write_fd), self._scratch or ""]
+        self._children[role] = subprocess.Popen(
+            # -P and PYTHONPATH: import what this process imports, whatever the working directory.
+            [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env},
+            stdin=subprocess.PIPE,
+            pass_fds=[write_fd],
+            start_new_session=True,  # Ctrl-C then reaches this process alone.
+        )
+        os.close(write_fd)
+        threading.Thread(target=self._forward, args=(role, read_fd), daemon=True).start()
+        return self._children[role].pid
+
+    def call(self, role: str, method: str, **arguments: Any) -> Any:
+        """Calls a method in one worker, and returns its result."""
+        self._send(role, method, arguments)
+        return self._receive()[1]
+
+    def call_all(self, method: str, **arguments: Any) -> dict[str, Any]:
+        """Calls a method in every worker at once, and returns the results by role."""
+        for role in self._children:
+            self._send(role, method, arguments)
+        return dict(self._receive() for _ in self._children)
+
+    def _send(self, role: str, method: str, arguments: dict[str, Any]) -> None:
+        pipe = self._children[role].stdin
+        assert pipe is not None
+        with contextlib.suppress(BrokenPipeError):  # The worker is dead, and `_receive` says why.
+            pipe.write(json.dumps({"method": method, "arguments": arguments}).encode() + b"\n")
+            pipe.flush()
+
+    def _forward(self, role: str, read_fd: int) -> None:
+        with os.fdopen(read_fd, "rb") as pipe:
+            for line in pipe:
+                if line.endswith(b"\n"):
+                    self._replies.put((role, line))
+        self._replies.put((role, None))
+
+    def _receive(self) -> tuple[str, Any]:
+        role, line = self._replies.get()
+        if line is None:
+            fate = _fate(self._children[role].wait())
+        elif "error" in (reply := json.loads(line)):
+            fate = f"failed: {reply['error']}"
+        else:
+            return role, reply["result"]
+        others = " and the ".join(other for other in self._children if other != role)
+        raise jr.RefitError(f"stopped the {others} process, because the {role} process {fate}")
+
+
+def _fate(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL. If nobody sent that, the machine ran out of memory."
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"

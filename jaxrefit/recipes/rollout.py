@@ -1,0 +1,79 @@
+"""The rollout: follows the published weights, samples from them and scores the samples."""
+
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+import jaxrefit as jr
+
+from .config import RunConfig
+from .fingerprint import fingerprint
+from .hub import model_directory
+from .layout import abstract_decoder
+from .pretrained import read_architecture, read_eos_ids
+from .sampler import generate
+from .tasks import Addition, Counting, Task
+
+
+class Rollout:
+    """Its methods take and return JSON values, so that another process can call them."""
+
+    def __init__(self, config: RunConfig, mesh: Mesh, store: str) -> None:
+        self._config, self._mesh = config, mesh
+        self._eos_ids: tuple[int, ...] = ()
+        if config.model.random is not None:
+            architecture = config.model.random.architecture()
+        else:
+            directory = model_directory(str(config.model.name))
+            architecture, self._eos_ids = read_architecture(directory), read_eos_ids(directory)
+        self._task: Task
+        if config.task.prompt is not None and config.task.largest is not None:
+            self._task = Addition(
+                directory / "tokenizer.json",
+                template=config.task.prompt,
+                largest=config.task.largest,
+            )
+        else:
+            self._task = Counting(architecture.vocab_size)
+        # Shapes and shardings alone: every weight that this side holds comes from the store.
+        self.model = abstract_decoder(architecture, mesh, jnp.dtype(config.refit.dtype))
+        self._subscriber = jr.Subscriber(store)
+
+    def pull(self, version: int) -> dict[str, Any]:
+        """Brings the model to `version`, in place."""
+        start = time.perf_counter()
+        self._subscriber.pull(self.model, version=version, donate=True)
+        jax.block_until_ready(self.model)
+        return {"seconds": time.perf_counter() - start}
+
+    def sample(self, step: int) -> dict[str, Any]:
+        """Returns `Samples` as lists, with their rewards (prompts, group size).
+
+        All randomness comes from the seed and the step, so there is no state to save.
+        """
+        sampling, seed = self._config.sampling, self._config.seed
+        rng = np.random.default_rng([seed, step])
+        drawn = [self._task.draw(rng) for _ in range(sampling.prompts)]
+        problems = [problem for problem in drawn for _ in range(sampling.group_size)]
+        samples = generate(
+            self.model,
+            [problem.prompt for problem in problems],
+            jax.random.key(rng.integers(2**31)),
+            mesh=self._mesh,
+            max_new_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            eos_ids=self._eos_ids,
+            min_width=self._task.width,
+        )
+        answers = zip(problems, samples.completions(), strict=True)
+        rewards = np.reshape([p.reward(answer) for p, answer in answers], (sampling.prompts, -1))
+        arrays = {**samples._asdict(), "rewards": rewards}
+        return {name: array.tolist() for name, array in arrays.items()}
+
+    def fingerprint(self) -> str:
+        """The SHA-256 of the weights as they are held, with no cast."""
+        return fingerprint(self.model)
