@@ -1,0 +1,83 @@
+"""Arrays as *words*: unsigned integers that hold their bits.
+
+Floating-point operations may rewrite NaN payloads and cannot tell the two zeros apart, so all
+comparing and writing is done on words. An element of up to 4 bytes is one word of its own size;
+bool and the 2- and 4-bit types are the low bits of a byte. A wider element is 2 or 4 uint32 words
+along the last axis, low word first, so nothing needs 64-bit mode. A scalar counts as one row.
+"""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+Array = jax.Array | np.ndarray
+Shape = tuple[int, ...]
+
+_NUMPY_TYPES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 "
+    "complex64 complex128"
+)
+_ML_TYPES = (
+    "bfloat16 float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz "
+    "float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn int4 uint4 int2 uint2"
+)
+DTYPES: dict[str, np.dtype] = {
+    **{name: np.dtype(name) for name in _NUMPY_TYPES.split()},
+    **{name: np.dtype(getattr(ml_dtypes, name)) for name in _ML_TYPES.split()},
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow.
+
+
+def word_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{min(dtype.itemsize, 4)}")
+
+
+def words_per_element(dtype: np.dtype) -> int:
+    return max(dtype.itemsize // 4, 1)
+
+
+def word_shape(shape: Shape, dtype: np.dtype) -> Shape:
+    *leading, last = shape or (1,)
+    return (*leading, last * words_per_element(dtype))
+
+
+def host_words(array: np.ndarray) -> np.ndarray:
+    """The words of a NumPy array, in C order. It is a view where one is possible."""
+    words = np.ascontiguousarray(array).view(word_dtype(array.dtype))
+    if array.dtype == np.bool_:
+        return (words != 0).view(np.uint8)
+    width = jax.dtypes.itemsize_bits(array.dtype)
+    return words & ((1 << width) - 1) if width < 8 else words
+
+
+def to_words(array: jax.Array) -> jax.Array:
+    """The words of a JAX array."""
+    dtype = array.dtype
+    if dtype == np.bool_:
+        words = array.astype(np.uint8)
+    elif jnp.issubdtype(dtype, jnp.complexfloating):
+        halves = [lax.bitcast_convert_type(x, np.uint32) for x in (array.real, array.imag)]
+        words = jnp.stack(halves, axis=array.ndim)
+    else:
+        words = lax.bitcast_convert_type(array, _unsigned(dtype)).astype(word_dtype(dtype))
+    return words.reshape(word_shape(array.shape, dtype))
+
+
+def from_words(words: jax.Array, shape: Shape, dtype: np.dtype) -> jax.Array:
+    """The inverse of ``to_words``."""
+    if dtype == np.bool_:
+        return words.reshape(shape) != 0
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        halves = jnp.moveaxis(words.reshape(*shape, 2, -1), -2, 0)
+        real, imag = (from_words(x, shape, np.finfo(dtype).dtype) for x in halves)
+        return lax.complex(real, imag)
+    words = words.reshape((*shape, 2) if dtype.itemsize == 8 else shape)
+    return lax.bitcast_convert_type(words.astype(_unsigned(dtype)), dtype)
+
+
+def _unsigned(dtype: np.dtype) -> np.dtype:
+    if dtype.itemsize > 1:
+        return word_dtype(dtype)
+    return DTYPES[f"uint{jax.dtypes.itemsize_bits(dtype)}"]

@@ -1,0 +1,50 @@
+"""The name of a leaf, which is the same in a pytree, an ``nnx.State`` and a module."""
+
+import json
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from jax import tree_util
+
+from jaxrefit.core.errors import InputError
+
+Path = tuple[str, ...]
+
+
+def to_path(keys: Iterable[Any]) -> Path:
+    """The path of JAX key entries or plain keys. ``0`` and ``"0"`` are one key."""
+    path: list[str] = []
+    for key in keys:
+        if isinstance(key, tree_util.DictKey | tree_util.FlattenedIndexKey):
+            key = key.key
+        elif isinstance(key, tree_util.SequenceKey):
+            key = key.idx
+        elif isinstance(key, tree_util.GetAttrKey):
+            key = key.name
+
+        if isinstance(key, str):
+            path.append(str.__str__(key))  # A string enum would otherwise print its own name.
+        elif isinstance(key, Integral):
+            path.append(str(int(key)))
+        elif isinstance(key, tuple):  # As in the result of flax.traverse_util.flatten_dict.
+            path.extend(to_path(key))
+        else:
+            raise InputError(
+                f"Under {format_path(tuple(path))}: expected string or integer keys, "
+                f"found {key!r}. Rename that key."
+            )
+    return tuple(path)
+
+
+def format_path(path: Path) -> str:
+    """The dotted path, with quotes around a key that would otherwise be misread.
+
+    >>> print(format_path(("layers", "0", "q.weight")))
+    layers.0."q.weight"
+    """
+    if not path:
+        return "<root>"
+    return ".".join(
+        key if key and "." not in key and key.isprintable() else json.dumps(key) for key in path
+    )

@@ -1,0 +1,285 @@
+"""Where a leaf's words lie, and how to run a function on each shard of it."""
+
+import contextlib
+import functools
+import math
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxrefit.core import bits
+from jaxrefit.core.bits import Array, Shape
+from jaxrefit.core.errors import InputError
+from jaxrefit.core.paths import Path, format_path
+
+MAX_SHARD_WORDS = 2**32 - 2**10  # A position in a shard is a uint32, with room for padding.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A leaf's shape, dtype and placement: all that a compiled program depends on.
+
+    The words of a leaf form a grid of equal shards, numbered in row-major order. Replicas of a
+    shard count once. ``sharding`` is None for a NumPy array (``on_host``) and for a JAX array
+    that is not committed to a device.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    sharding: Sharding | None = None
+    on_host: bool = False
+
+    @functools.cached_property
+    def word_dtype(self) -> np.dtype:
+        return bits.word_dtype(self.dtype)
+
+    @functools.cached_property
+    def word_shape(self) -> Shape:
+        return bits.word_shape(self.shape, self.dtype)
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @functools.cached_property
+    def local_shape(self) -> Shape:
+        """The shape of one shard, in elements."""
+        return self.sharding.shard_shape(self.shape) if self.sharding else self.shape
+
+    @functools.cached_property
+    def shard_shape(self) -> Shape:
+        """The shape of one shard, in words."""
+        return bits.word_shape(self.local_shape, self.dtype)
+
+    @functools.cached_property
+    def shard_size(self) -> int:
+        return math.prod(self.shard_shape)
+
+    @functools.cached_property
+    def grid(self) -> Shape:
+        return tuple(
+            n // m if m else 1 for n, m in zip(self.word_shape, self.shard_shape, strict=True)
+        )
+
+    @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """The coordinates of each shard's first word: ``[shards, axes]``."""
+        return np.indices(self.grid).reshape(len(self.grid), -1).T * self.shard_shape
+
+    @property
+    def shards(self) -> int:
+        return len(self.starts)
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
+
+
+intern_layout = functools.lru_cache(maxsize=4096)(Layout)
+
+
+def layout_of(leaf: Any, path: Path) -> Layout:
+    """The layout of an array or a ``jax.ShapeDtypeStruct``. Any other leaf is an error."""
+    try:
+        if isinstance(leaf, jax.core.Tracer):
+            raise InputError("expected an array, found a tracer. Call jaxrefit outside jax.jit.")
+        if isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray):
+            return _checked_layout(leaf.shape, leaf.dtype, None, True)
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            return _abstract_layout(leaf)
+        if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.Ref):
+            raise InputError(
+                f"expected a JAX or NumPy array, found {type(leaf).__name__}. "
+                "Wrap it in np.asarray, or leave it out."
+            )
+        if leaf.is_deleted():
+            raise InputError(
+                "expected a live array, found one that was donated or deleted. "
+                "Use the weights that the donating call returned."
+            )
+        return _checked_layout(leaf.shape, leaf.dtype, _pinned_sharding(leaf), False)
+    except InputError as error:
+        raise InputError(f"{format_path(path)}: {error}") from None
+
+
+def concrete_layout(leaf: Any, path: Path) -> Layout:
+    """``layout_of``, for a leaf that must have values."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise InputError(
+            f"{format_path(path)}: expected an array, found a ShapeDtypeStruct. "
+            "Only Subscriber.pull takes leaves without values."
+        )
+    return layout_of(leaf, path)
+
+
+def _pinned_sharding(array: jax.Array) -> Sharding | None:
+    """None if the array is free to move, as it must be when we return its successor."""
+    if array.committed or array.sharding.device_set != {jax.local_devices()[0]}:
+        return array.sharding
+    return None
+
+
+def _abstract_layout(leaf: jax.ShapeDtypeStruct) -> Layout:
+    sharding = leaf.sharding
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
+        mesh = jax.sharding.get_mesh()
+        if sharding.mesh.empty:
+            sharding = None
+        elif mesh.shape_tuple == sharding.mesh.shape_tuple:
+            sharding = NamedSharding(mesh, sharding.spec)
+        else:
+            raise InputError(
+                f"expected a sharding that names devices, found one on {sharding.mesh}. "
+                "Make this call under jax.set_mesh, or give the leaf a concrete mesh."
+            )
+    too_wide = leaf.dtype in bits.DTYPE_NAMES and _needs_x64(np.dtype(leaf.dtype))
+    on_host = too_wide and sharding is None and not jax.config.jax_enable_x64
+    return _checked_layout(leaf.shape, leaf.dtype, sharding, on_host)
+
+
+@functools.lru_cache(maxsize=4096)
+def _checked_layout(shape: Shape, dtype: Any, sharding: Sharding | None, on_host: bool) -> Layout:
+    if dtype not in bits.DTYPE_NAMES:
+        raise InputError(
+            f"expected a numeric or bool dtype in native byte order, found {dtype}. "
+            "Convert it (a PRNG key with jax.random.key_data), or leave it out."
+        )
+    if sharding is not None:
+        if not isinstance(sharding, NamedSharding | SingleDeviceSharding):
+            raise InputError(f"expected a NamedSharding, found {sharding}. Use jax.device_put.")
+        if not sharding.is_fully_addressable:
+            raise InputError("expected an array within this process, found one that spans several.")
+        if sharding.memory_kind not in (None, "device"):
+            raise InputError(
+                f"expected device memory, found {sharding.memory_kind}. Use jax.device_put."
+            )
+        try:
+            sharding.shard_shape(shape)
+        except ValueError as error:
+            raise InputError(f"expected a sharding that divides shape {shape}: {error}") from None
+    layout = intern_layout(shape, np.dtype(dtype), sharding, on_host)
+    if layout.shard_size > MAX_SHARD_WORDS:
+        raise InputError(
+            f"expected at most {MAX_SHARD_WORDS} words in a shard, found {layout.shard_size}. "
+            "Shard the leaf over more devices, or split it."
+        )
+    return layout
+
+
+def _needs_x64(dtype: np.dtype) -> bool:
+    return dtype.itemsize >= 8 and dtype != np.complex64
+
+
+@contextlib.contextmanager
+def own_context(layout: Layout) -> Iterator[None]:
+    """Shields work on a leaf from the caller's mesh, and from a silent cut to 32 bits."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))
+        if _needs_x64(layout.dtype) and not layout.on_host:
+            stack.enter_context(jax.enable_x64(True))
+        yield
+
+
+@dataclass(frozen=True)
+class Program:
+    """A jitted function over the shards of leaves of one layout. See ``per_shard``."""
+
+    jitted: Any
+    layout: Layout
+
+    def __call__(self, leaves: Any, *tables: Any) -> Any:
+        with own_context(self.layout):
+            return self.jitted(leaves, tables)
+
+
+def per_shard(
+    function: Callable[..., Any],
+    layout: Layout,
+    *,
+    returns_leaves: bool = False,
+    donate: bool = False,
+) -> Program:
+    """Compiles ``function(leaves, *tables)`` to run on each shard, with no communication.
+
+    ``leaves`` is a pytree of arrays that are sharded as ``layout`` says. A *table* has one row for
+    each shard, and the function sees only its own row. It returns tables, or else leaves.
+    """
+
+    def on_shard(leaves: Any, tables: Any) -> Any:
+        result = function(leaves, *(table[0] for table in tables))
+        return result if returns_leaves else jax.tree.map(lambda row: row[None], result)
+
+    sharding, options = layout.sharding, {}
+    mapped: Callable[..., Any] = on_shard
+    if isinstance(sharding, NamedSharding):
+        entries = (entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec)
+        rows = PartitionSpec(tuple(axis for entry in entries for axis in entry if axis) or None)
+        table_sharding = NamedSharding(sharding.mesh, rows)
+        options["in_shardings"] = (sharding, table_sharding)
+        options["out_shardings"] = sharding if returns_leaves else table_sharding
+        mapped = jax.shard_map(
+            on_shard,
+            mesh=sharding.mesh,
+            in_specs=(sharding.spec, rows),
+            out_specs=sharding.spec if returns_leaves else rows,
+            check_vma=False,
+        )
+    mapped.__name__ = getattr(function, "__name__", "per_shard")
+    return Program(jax.jit(mapped, donate_argnums=(0,) if donate else (), **options), layout)
+
+
+def shard_words(shard: jax.Array, layout: Layout) -> jax.Array:
+    """Inside ``per_shard``: the words of a shard that is words already, or that needs a cast."""
+    if shard.dtype == layout.word_dtype:
+        return shard.reshape(layout.shard_shape)
+    return bits.to_words(shard.astype(layout.dtype))
+
+
+def to_device(leaves: Sequence[Array], layout: Layout) -> list[jax.Array]:
+    """Leaves or their words, from anywhere, as arguments for a program of ``layout``.
+
+    On CPU the result may share memory with a NumPy input, whatever ``may_alias`` says.
+    """
+    placed = []
+    for leaf in leaves:
+        if isinstance(leaf, np.ndarray):
+            if leaf.dtype != layout.word_dtype:
+                leaf = bits.host_words(leaf.astype(layout.dtype, copy=False))
+        elif _pinned_sharding(leaf) == layout.sharding:
+            placed.append(leaf)
+            continue
+        elif layout.sharding is None:  # Only a trip through the host frees a committed array.
+            placed.extend(to_device([np.asarray(leaf)], layout))
+            continue
+        with own_context(layout):
+            placed.append(jax.device_put(leaf, layout.sharding))
+    return placed
+
+
+def from_shards(shards: Sequence[np.ndarray], layout: Layout) -> Array:
+    """The leaf with these words in its shards. It takes ownership of them."""
+    values = [words.view(layout.dtype).reshape(layout.local_shape) for words in shards]
+    if layout.on_host:
+        return values[0]
+
+    def value_at(index: Any) -> np.ndarray:
+        cell = [(s.start or 0) // max(n, 1) for s, n in zip(index, layout.local_shape, strict=True)]
+        return values[int(np.ravel_multi_index(cell or [0], layout.grid))]
+
+    with own_context(layout):
+        if layout.sharding is None:
+            return jax.device_put(values[0])
+        return jax.make_array_from_callback(layout.shape, layout.sharding, value_at)
+
+
+def host_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Zeros that, when large, are page-aligned, so that the CPU backend takes them uncopied."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**20:
+        return np.zeros(shape, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)
