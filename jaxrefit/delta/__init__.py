@@ -1,0 +1,39 @@
+"""Sparse payloads and the tracker that makes them, under the names that NeMo RL gives them."""
+
+from jaxrefit.delta.payload import (
+    NamedTensor,
+    PreparedTensorPayload,
+    SparseInfo,
+    SparseItem,
+    TensorBatch,
+    TensorPayload,
+    encode_sparse_infos,
+    merge_sparse_payloads,
+    sparse_locations_for_item,
+)
+from jaxrefit.delta.tracker import DeltaCompressionTracker
+from jaxrefit.delta.views import (
+    SparseOperation,
+    dtype_from_name,
+    integer_dtype_for_element_size,
+    integer_view,
+    sparse_operation,
+)
+
+__all__ = [
+    "DeltaCompressionTracker",
+    "NamedTensor",
+    "PreparedTensorPayload",
+    "SparseInfo",
+    "SparseItem",
+    "SparseOperation",
+    "TensorBatch",
+    "TensorPayload",
+    "dtype_from_name",
+    "encode_sparse_infos",
+    "integer_dtype_for_element_size",
+    "integer_view",
+    "merge_sparse_payloads",
+    "sparse_locations_for_item",
+    "sparse_operation",
+]

@@ -1,0 +1,81 @@
+"""One delta between two trees, as bytes."""
+
+from typing import Any
+
+from jaxrefit.core.digest import combine, tree_sums
+from jaxrefit.core.errors import InputError, MismatchError, check_choice
+from jaxrefit.core.tree import Tree
+from jaxrefit.core.weights import clone_modules, flatten
+from jaxrefit.delta import container, index
+from jaxrefit.delta.encoder import Encoder
+from jaxrefit.delta.receiver import Receiver
+from jaxrefit.delta.tiles import SPARSE_CODECS
+
+
+def encode_delta(old: Any, new: Any, *, codec: str = "fast") -> bytes:
+    """The bits that changed from ``old`` to ``new``, for ``apply_delta``.
+
+    Args:
+        old: A pytree of JAX or NumPy arrays, an ``nnx.State`` or an ``nnx.Module``.
+        new: Weights with the same paths, shapes and dtypes, of any of those kinds and on any mesh.
+        codec: How the changes are coded.
+
+    >>> import jax.numpy as jnp
+    >>> old = {"w": jnp.zeros((512, 512), jnp.bfloat16)}
+    >>> data = encode_delta(old, {"w": old["w"].at[3, 7].set(1)})
+    >>> len(data) < 600
+    True
+    >>> float(apply_delta(old, data)["w"][3, 7])
+    1.0
+    """
+    check_choice("codec", codec, SPARSE_CODECS)
+    before, after = Tree.of(flatten(old)), Tree.of(flatten(new))
+    before = before.aligned(after.schema, "the new weights")
+    sums = tree_sums(before)
+    base = Tree(after.paths, after.layouts, before.leaves)
+    encoder = Encoder(base.load, sums, after)
+    tiles = list(encoder.tiles())
+    fields = {
+        "base": combine(after.schema, sums),
+        "digest": combine(after.schema, encoder.sums),
+        "leaves": index.schema_to_json(after.schema),
+    }
+    return index.write_tiles("delta", fields, tiles)
+
+
+def apply_delta(old: Any, data: bytes, *, donate: bool = False) -> Any:
+    """The weights that ``data`` was encoded from, given the ones it was encoded against.
+
+    Everything is verified before anything is written, so an error leaves ``old`` as it was.
+
+    Args:
+        old: The base, of any kind and on any mesh. It may hold a tied leaf under any of its paths.
+        data: What ``encode_delta`` returned.
+        donate: Whether to reuse the memory of ``old``, whose arrays must then not be used again.
+
+    Returns:
+        Weights of the same kind as ``old``, each leaf with its own sharding. A module is cloned
+        unless it is donated. The result may share unchanged arrays with ``old``.
+
+    Raises:
+        RefitError: If ``data`` is damaged, or ``old`` is not its base.
+    """
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InputError(f"data: expected the bytes of a delta, found {type(data).__name__}.")
+    file = container.read("delta", bytes(data), "The delta")
+    with index.parsing("The delta"):
+        base, digest = (index.typed(file.index[key], str) for key in ("base", "digest"))
+        schema = index.schema_from_json(file.index["leaves"])
+        tiles = index.read_tiles(file, schema)
+    receiver = Receiver(old if donate else clone_modules(old), schema, "the delta", donate=donate)
+    if (found := receiver.digest) != base:
+        if found == digest:
+            raise MismatchError(f"These weights ({found}) already have this delta. Apply it once.")
+        raise MismatchError(
+            f"The delta applies to weights with the digest {base}, but these have "
+            f"{found or 'copies of a tied leaf that differ'}. "
+            "Apply the deltas before it first, or start again from whole weights."
+        )
+    with receiver.guard():
+        receiver.apply(tiles, digest)
+    return receiver.result()

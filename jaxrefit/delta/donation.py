@@ -1,0 +1,40 @@
+"""Which of a caller's leaves may be written to without harming another."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+
+def donatable(leaves: Sequence[Any], *, own_buffers: bool = False) -> list[bool]:
+    """False for a leaf that is abstract, read-only, or shares memory with another of ``leaves``.
+
+    ``own_buffers`` promises that distinct JAX arrays among them have distinct buffers, which saves
+    looking at every shard.
+    """
+    buffers = [
+        ({id(leaf)} if own_buffers else _buffers(leaf)) if isinstance(leaf, jax.Array) else set()
+        for leaf in leaves
+    ]
+    holders = Counter(buffer for held in buffers for buffer in held)
+    free = [bool(held) and all(holders[buffer] == 1 for buffer in held) for held in buffers]
+
+    spans = sorted(
+        (byte_bounds(x), i) for i, x in enumerate(leaves) if isinstance(x, np.ndarray) and x.size
+    )
+    reach, furthest = 0, 0
+    for (low, high), i in spans:
+        free[i] = leaves[i].flags.writeable
+        if low < reach:
+            free[i] = free[furthest] = False
+        if high > reach:
+            reach, furthest = high, i
+    return free
+
+
+def _buffers(array: jax.Array) -> set[Any]:
+    # jax.device_put can give two arrays one buffer. The address only tells them apart.
+    return {(s.device, s.data.unsafe_buffer_pointer()) for s in array.addressable_shards}

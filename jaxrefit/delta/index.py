@@ -1,0 +1,102 @@
+"""Schemas and tiles as the JSON of a container's index. Reading believes none of it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxrefit.core import bits
+from jaxrefit.core.errors import CorruptError
+from jaxrefit.core.schema import LeafInfo, Schema
+from jaxrefit.delta import container
+from jaxrefit.delta.tiles import MAX_TILE_WORDS, SPARSE_CODECS, WHOLE_CODECS, Box, Tile
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def parsing(name: str) -> Iterator[None]:
+    """Turns whatever a malformed index provokes into an error that names its container."""
+    try:
+        yield
+    except CorruptError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise CorruptError(
+            f"{name} has a malformed index: {error!r}. "
+            "If a newer jaxrefit wrote it, upgrade this one."
+        ) from None
+
+
+def typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, found {value!r:.40}")
+    return value
+
+
+def natural(value: Any) -> int:
+    if not 0 <= typed(value, int) < 2**63:
+        raise ValueError(f"expected a count, found {value!r:.40}")
+    return value
+
+
+def schema_to_json(schema: Schema) -> list[Any]:
+    return [[leaf.paths, leaf.shape, bits.DTYPE_NAMES[leaf.dtype]] for leaf in schema.leaves]
+
+
+def schema_from_json(rows: Any) -> Schema:
+    leaves = []
+    for paths, shape, dtype in typed(rows, list):
+        names = tuple(tuple(typed(key, str) for key in typed(path, list)) for path in paths)
+        if not names or len(shape) > 64:
+            raise ValueError("a leaf has no path, or over 64 axes")
+        leaves.append(LeafInfo(names, _naturals(shape), bits.DTYPES[dtype]))
+    return Schema(tuple(leaves))
+
+
+def write_tiles(kind: str, fields: dict[str, Any], tiles: Sequence[Tile]) -> bytes:
+    """A container of tiles, with ``fields`` beside them in its index."""
+    rows = [
+        [t.codec, t.box.leaves, t.box.start, t.box.shape, t.count, t.size, t.checksum]
+        for t in tiles
+    ]
+    return container.write(kind, {**fields, "tiles": rows}, [tile.load() for tile in tiles])
+
+
+def read_tiles(
+    file: container.Container,
+    schema: Schema,
+    keep: Callable[[np.ndarray], Callable[[], np.ndarray]] = lambda data: lambda: data,
+) -> list[Tile]:
+    """A container's tiles, each checked to lie inside its leaves. ``keep`` stores their bytes."""
+    tiles, offset = [], 0
+    for codec, leaves, start, shape, count, size, checksum in typed(file.index["tiles"], list):
+        box = Box(_naturals(leaves), _naturals(start), _naturals(shape))
+        _check_tile(schema, codec, box, natural(count), natural(size))
+        data = keep(file.data[offset : offset + size])
+        tiles.append(Tile(codec, box, count, size, typed(checksum, str), data))
+        offset += size
+    if offset != len(file.data):
+        raise ValueError(f"its tiles take {offset} bytes, but its data has {len(file.data)}")
+    return tiles
+
+
+def _check_tile(schema: Schema, codec: str, box: Box, count: int, size: int) -> None:
+    if codec not in SPARSE_CODECS + WHOLE_CODECS:
+        raise ValueError(f"unknown codec {codec!r:.40}")
+    ((shape, dtype),) = {schema.leaves[leaf][1:] for leaf in box.leaves}
+    axes = zip(box.start, box.shape, bits.word_shape(shape, dtype), strict=True)
+    if any(start + length > end for start, length, end in axes):
+        raise ValueError("a tile lies outside its leaves")
+    if len(set(box.leaves)) != len(box.leaves):
+        raise ValueError("a tile names a leaf twice")
+    words = box.volume * len(box.leaves)
+    if not 0 < count <= min(words, MAX_TILE_WORDS) or (codec in WHOLE_CODECS and count != words):
+        raise ValueError(f"a tile of {words} words claims {count}; the limit is {MAX_TILE_WORDS}")
+    if codec == "raw" and size != count * bits.word_dtype(dtype).itemsize:
+        raise ValueError(f"a raw tile of {count} words has {size} bytes")
+
+
+def _naturals(values: Any) -> tuple[int, ...]:
+    return tuple(natural(value) for value in typed(values, list))

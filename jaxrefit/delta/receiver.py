@@ -1,0 +1,237 @@
+"""The receiver's side of a delta: verify, then write."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrefit.core.batches import Batch
+from jaxrefit.core.bits import Array, host_words
+from jaxrefit.core.digest import add_changes, combine, leaf_sums
+from jaxrefit.core.errors import CorruptError, PartialWriteError
+from jaxrefit.core.schema import Schema
+from jaxrefit.core.sharding import to_device
+from jaxrefit.core.tree import Tree
+from jaxrefit.core.weights import flatten
+from jaxrefit.delta import kernels, whole
+from jaxrefit.delta.decoder import decode_patches
+from jaxrefit.delta.donation import donatable
+from jaxrefit.delta.patch import Patch
+from jaxrefit.delta.spool import Spool
+from jaxrefit.delta.tiles import Tile
+
+
+@dataclass
+class _Plan:
+    """A verified update. ``tiles`` has the leaves that come whole; ``built``, those made so far."""
+
+    sums: np.ndarray
+    patches: dict[Batch, list[Callable[[], Patch]]] = field(default_factory=dict)
+    tiles: dict[int, list[Tile]] = field(default_factory=dict)
+    built: dict[int, Array] = field(default_factory=dict)
+
+
+class Receiver:
+    """Takes a caller's weights through updates to a tree of ``schema``.
+
+    Args:
+        source: What ``schema`` describes, for errors.
+        known: Gives the sums of an array that is known not to have changed, and else None.
+
+    Attributes:
+        leaves: The current leaves, in the order of the caller's tree.
+        sums: Their sums. Those of abstract leaves mean nothing.
+        private: Whether each leaf is a JAX array whose memory nobody else can write to.
+    """
+
+    def __init__(
+        self,
+        weights: Any,
+        schema: Schema,
+        source: str,
+        *,
+        donate: bool,
+        allow_abstract: bool = False,
+        known: Callable[[Any], np.ndarray | None] = lambda leaf: None,
+    ) -> None:
+        self._flat = flatten(weights)
+        self.leaves = list(self._flat.leaves)
+        given = Tree.of(self._flat, allow_abstract=allow_abstract)
+        self._tree = Tree(given.paths, given.layouts, self.leaves)
+        self._schema, self._numbers = schema, schema.match(given.schema, source)
+        self._holders = defaultdict(list)
+        for leaf, number in enumerate(self._numbers.tolist()):
+            self._holders[number].append(leaf)
+
+        self.sums = np.zeros((len(self.leaves), 2), np.uint32)
+        self.private = [False] * len(self.leaves)
+        for i, leaf in enumerate(self.leaves):
+            if (sums := known(leaf)) is not None:
+                self.sums[i], self.private[i] = sums, True
+        if not self.is_abstract:
+            self.recount(skip_private=True)
+
+        self._consumable = [False] * len(self.leaves)
+        if donate:
+            self._consumable = donatable(self.leaves, own_buffers=all(self.private))
+        self._donated = False
+
+    @property
+    def is_abstract(self) -> bool:
+        return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in self.leaves)
+
+    @property
+    def digest(self) -> str | None:
+        """None while a leaf is abstract, or two copies of a tied leaf differ."""
+        return None if self.is_abstract else self._digest(self.sums)
+
+    def recount(self, *, skip_private: bool = False) -> None:
+        """Takes the sums from the leaves themselves."""
+        for batch in self._tree.batches:
+            if not (skip_private and all(batch.pick(self.private))):
+                self.sums[list(batch.indices)] = leaf_sums(self._tree.load(batch), batch.layout)
+
+    def apply(
+        self, tiles: Sequence[Tile], digest: str, *, anchor: bool = False, warm: bool = False
+    ) -> None:
+        """Applies tiles, once it has shown that they lead to ``digest``.
+
+        ``warm`` runs every batch's programs, changed or not, so that none compiles later.
+        """
+        with Spool(self._tree.scratch_bytes // 2) as spool:
+            plan = _Plan(self.sums.copy())
+            self._check_whole(plan, [tile for tile in tiles if tile.is_whole], anchor)
+            self._check_sparse(plan, [tile for tile in tiles if not tile.is_whole], spool, warm)
+            if (found := self._digest(plan.sums)) != digest:
+                raise CorruptError(
+                    f"The update should give the digest {digest}, but would give {found}. Its "
+                    "sender's baseline was wrong: publish the weights with a new Publisher."
+                )
+            for batch in self._tree.batches:
+                self._write(plan, batch)
+        for i, layout in enumerate(self._tree.layouts):
+            if isinstance(self.leaves[i], jax.ShapeDtypeStruct):  # No batch has an empty leaf.
+                (self.leaves[i],) = whole.build(layout, [i], [])
+        self.sums = plan.sums
+
+    def result(self) -> Any:
+        """The leaves in the caller's kind of tree. A module is updated now."""
+        return self._flat.rebuild(self.leaves)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """If a failure comes after a donation, hands over the leaves that survive."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._donated:
+                raise
+            for i, leaf in enumerate(self.leaves):
+                if isinstance(leaf, jax.Array) and leaf.is_deleted():
+                    self.leaves[i] = self._tree.layouts[i].abstract()
+            weights = self.result()
+            if not isinstance(error, Exception):
+                raise
+            raise PartialWriteError(
+                f"The weights were donated and written to before this failure: {error}\n"
+                "Do not serve them. Pass this error's .weights to Subscriber.pull to repair them.",
+                weights,
+            ) from error
+
+    def _digest(self, sums: np.ndarray) -> str | None:
+        by_number = np.zeros((len(self._schema.leaves), 2), np.uint32)
+        by_number[self._numbers] = sums
+        if (by_number[self._numbers] != sums).any():
+            return None
+        return combine(self._schema, by_number)
+
+    def _check_whole(self, plan: _Plan, tiles: Sequence[Tile], anchor: bool) -> None:
+        if anchor:
+            plan.tiles = {leaf: [] for leaf in range(len(self.leaves))}
+        for tile in tiles:
+            for number in tile.box.leaves:
+                for leaf in self._holders[number]:
+                    plan.tiles.setdefault(leaf, []).append(tile)
+        for batch in self._tree.batches:
+            if built := self._build(plan, batch):
+                leaves = [built.get(i, self.leaves[i]) for i in batch.indices]
+                sums = leaf_sums(to_device(leaves, batch.layout), batch.layout)
+                plan.sums[list(batch.indices)] = sums
+                # A leaf that will free the old one is built again then, to hold one copy at a time.
+                plan.built.update({i: x for i, x in built.items() if not self._consumable[i]})
+                del built, leaves
+
+    def _check_sparse(self, plan: _Plan, tiles: Sequence[Tile], spool: Spool, warm: bool) -> None:
+        for tile in tiles:
+            if any(self._holders[number][0] in plan.tiles for number in tile.box.leaves):
+                raise CorruptError("A leaf is sent both whole and as changes. Encode it again.")
+
+        def check(patch: Patch) -> None:
+            batch = patch.batch
+            if batch.layout.on_host:
+                old = patch.read_host([host_words(leaf) for leaf in batch.pick(self.leaves)])
+            else:
+                old = patch.read(self._tree.load(batch))
+            new = old + patch.steps
+            add_changes(plan.sums, patch.leaves(), batch.layout, patch.coordinates(), old, new)
+            plan.patches.setdefault(batch, []).append(patch.keep(spool))
+
+        for patch in decode_patches(tiles, self._tree, self._holders):
+            check(patch)
+        for batch in self._tree.batches:
+            if warm and batch not in plan.patches and not batch.layout.on_host:
+                check(Patch.empty(batch))
+
+    def _build(self, plan: _Plan, batch: Batch) -> dict[int, Array]:
+        """Makes those of a batch's leaves that come whole and are not made yet."""
+        leaves = [i for i in batch.indices if i in plan.tiles and i not in plan.built]
+        tiles = list({id(tile): tile for i in leaves for tile in plan.tiles[i]}.values())
+        arrays = whole.build(batch.layout, self._numbers[leaves].tolist(), tiles)
+        return dict(zip(leaves, arrays, strict=True))
+
+    def _write(self, plan: _Plan, batch: Batch) -> None:
+        if patches := plan.patches.get(batch):
+            write = self._patch_host if batch.layout.on_host else self._patch_device
+            write(batch, (load() for load in patches))
+        built = self._build(plan, batch) | {
+            i: plan.built[i] for i in batch.indices if i in plan.built
+        }
+        for i, leaf in built.items():
+            self._replace(i, leaf)
+
+    def _patch_device(self, batch: Batch, patches: Iterator[Patch]) -> None:
+        leaves = self._tree.load(batch)
+        if all(batch.pick(self._consumable)):
+            self._note_donation(batch.indices)
+        else:
+            leaves = kernels.values_program(batch.layout)(leaves)
+        for patch in patches:
+            leaves = patch.add_to(leaves)
+        for i, leaf in zip(batch.indices, leaves, strict=True):
+            self._replace(i, leaf)
+
+    def _patch_host(self, batch: Batch, patches: Iterator[Patch]) -> None:
+        words = [host_words(leaf) for leaf in batch.pick(self.leaves)]
+        for member, i in enumerate(batch.indices):
+            if not self._consumable[i] and np.may_share_memory(words[member], self.leaves[i]):
+                words[member] = words[member].copy()
+        self._note_donation(batch.indices)
+        for patch in patches:
+            patch.add_to_host(words)
+        for i, leaf in zip(batch.indices, words, strict=True):
+            self._replace(i, leaf.view(batch.layout.dtype).reshape(batch.layout.shape))
+
+    def _replace(self, index: int, leaf: Array) -> None:
+        old, self.leaves[index] = self.leaves[index], leaf
+        if self._consumable[index] and isinstance(old, jax.Array) and not old.is_deleted():
+            self._donated |= old is self._flat.leaves[index]
+            old.delete()
+        self._consumable[index], self.private[index] = True, isinstance(leaf, jax.Array)
+
+    def _note_donation(self, indices: Sequence[int]) -> None:
+        given = self._flat.leaves
+        self._donated |= any(self._consumable[i] and self.leaves[i] is given[i] for i in indices)

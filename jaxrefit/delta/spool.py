@@ -1,0 +1,51 @@
+"""A place to keep arrays until they are needed, in bounded memory."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable
+from typing import IO, Self
+
+import numpy as np
+
+from jaxrefit.core.errors import StoreError
+
+
+class Spool:
+    """Keeps ``budget`` bytes in memory, and the rest in an unlinked temporary file."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._file: IO[bytes] | None = None
+        self._end = 0
+
+    def keep(self, array: np.ndarray) -> Callable[[], np.ndarray]:
+        """Takes a 1-D array, and returns the function that gives it back."""
+        if array.nbytes <= self._room:
+            self._room -= array.nbytes
+            return lambda: array
+        try:
+            file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            file.seek(self._end)
+            file.write(np.ascontiguousarray(array).data)
+            file.flush()
+        except OSError as error:
+            raise StoreError(
+                f"Could not spool {array.nbytes} bytes to {tempfile.gettempdir()}: {error}. "
+                "Free some space there, or set TMPDIR."
+            ) from error
+        offset, size, dtype = self._end, array.nbytes, array.dtype
+        self._end += size
+
+        def load() -> np.ndarray:
+            file.seek(offset)
+            return np.frombuffer(file.read(size), dtype)
+
+        return load
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):  # Closing retries a write that already failed.
+                self._file.close()

@@ -1,0 +1,79 @@
+"""Leaves that travel whole: cutting them into tiles, and building them again on any mesh."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from jaxrefit.core.batches import Batch
+from jaxrefit.core.bits import Array, Shape
+from jaxrefit.core.sharding import Layout, from_shards, host_zeros
+from jaxrefit.delta.tiles import MAX_TILE_WORDS, Box, Tile
+
+
+def cut(batch: Batch, words: Mapping[int, jax.Array]) -> Iterator[Tile]:
+    """Tiles that cover some leaves of a batch, given their words by leaf index.
+
+    No tile crosses a shard, and small shards share one.
+    """
+    layout, indices = batch.layout, list(words)
+    limit = min(max(batch.budget // 32, 2**18), MAX_TILE_WORDS)
+    together = max(limit // layout.shard_size, 1)
+    for first in range(0, len(indices), together):
+        leaves = tuple(indices[first : first + together])
+        shards = [_shards(words[leaf]) for leaf in leaves]
+        for origin in layout.starts:
+            arrays = [to_host(by_origin[tuple(origin)]) for by_origin in shards]
+            for start, shape in _boxes(layout.shard_shape, limit):
+                box = Box(leaves, tuple((origin + start).tolist()), shape)
+                yield Tile.of_words(box, np.stack([x[_slices(start, shape)] for x in arrays]))
+
+
+def build(layout: Layout, leaves: Sequence[int], tiles: Sequence[Tile]) -> list[Array]:
+    """The leaves with these numbers in a delta, all of one layout, from the tiles that hold them."""
+    shards = [
+        [host_zeros(layout.shard_shape, layout.word_dtype) for _ in layout.starts] for _ in leaves
+    ]
+    for tile in tiles:
+        words, box = tile.words(layout.word_dtype), tile.box
+        rows = {leaf: row for row, leaf in enumerate(box.leaves)}
+        low = np.maximum(layout.starts, box.start)
+        high = np.minimum(layout.starts + layout.shard_shape, np.add(box.start, box.shape))
+        for shard in np.flatnonzero((low < high).all(axis=1)):
+            shape = high[shard] - low[shard]
+            source = _slices(low[shard] - box.start, shape)
+            target = _slices(low[shard] - layout.starts[shard], shape)
+            for leaf, buffers in zip(leaves, shards, strict=True):
+                if leaf in rows:
+                    buffers[shard][target] = words[rows[leaf]][source]
+    return [from_shards(buffers, layout) for buffers in shards]
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """``np.asarray``, through a handle of its own, since JAX caches the host copy on the handle."""
+    return np.asarray(jax.device_put(array, array.sharding))
+
+
+def _shards(array: jax.Array) -> dict[Shape, jax.Array]:
+    return {
+        tuple(axis.start or 0 for axis in shard.index): shard.data
+        for shard in array.addressable_shards
+    }
+
+
+def _boxes(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cuts ``shape`` along its leading axes into boxes of at most ``limit`` words."""
+    rows, *rest = shape
+    if math.prod(rest) > limit:
+        for row in range(rows):
+            for start, inner in _boxes(tuple(rest), limit):
+                yield (row, *start), (1, *inner)
+        return
+    step = limit // math.prod(rest)
+    for row in range(0, rows, step):
+        yield (row, *[0] * len(rest)), (min(step, rows - row), *rest)
+
+
+def _slices(start: Shape | np.ndarray, shape: Shape | np.ndarray) -> tuple[slice, ...]:
+    return tuple(slice(low, low + length) for low, length in zip(start, shape, strict=True))
