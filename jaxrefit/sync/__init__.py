@@ -1,0 +1,1 @@
+"""A publisher and its subscribers, over an object store."""

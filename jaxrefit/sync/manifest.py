@@ -1,0 +1,116 @@
+"""The records that say what a version, or an anchor attached to one, is made of."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+import xxhash
+
+from jaxrefit.core.schema import Schema
+from jaxrefit.delta import container
+from jaxrefit.delta.index import natural, parsing, schema_from_json, schema_to_json, typed
+
+_PART_NAME = re.compile(r"[0-9a-z][0-9a-z-]*\.safetensors")
+
+
+@dataclass(frozen=True)
+class Part:
+    """An object of tiles. Its *head*, the header and the index, can be read and checked alone."""
+
+    name: str
+    size: int
+    checksum: str
+    head_size: int
+    head_checksum: str
+
+    @classmethod
+    def of(cls, name: str, file: bytes) -> Self:
+        head = container.head(file)
+        return cls(
+            name, len(file), container.checksum(file), len(head), xxhash.xxh3_64_hexdigest(head)
+        )
+
+    @classmethod
+    def from_json(cls, row: Any) -> Self:
+        name, size, checksum, head_size, head_checksum = row
+        if not _PART_NAME.fullmatch(name):
+            raise ValueError(f"a part has the name {name!r:.80}")
+        return cls(
+            name, natural(size), typed(checksum, str), natural(head_size), typed(head_checksum, str)
+        )
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One version. Its parts hold a delta from ``base``, or whole weights if that is None.
+
+    Attributes:
+        attempt: Random, so that a publisher can tell its own write from any other.
+        parent: The checksum of the previous version's manifest.
+        checksum: This manifest's own, once it has been read.
+    """
+
+    version: int
+    epoch: int
+    attempt: str
+    parent: str | None
+    base: str | None
+    digest: str
+    changed: int
+    metadata: dict[str, Any]
+    schema: Schema
+    parts: tuple[Part, ...]
+    checksum: str = ""
+
+    def to_bytes(self) -> bytes:
+        names = ("version", "epoch", "attempt", "parent", "base", "digest", "changed", "metadata")
+        index = {name: getattr(self, name) for name in names}
+        index |= {"leaves": schema_to_json(self.schema), "parts": _rows(self.parts)}
+        return container.write("version", index)
+
+    @classmethod
+    def from_bytes(cls, file: bytes, name: str) -> Self:
+        index = container.read("version", file, name).index
+        with parsing(name):
+            parent, base = (
+                None if index[k] is None else typed(index[k], str) for k in ("parent", "base")
+            )
+            return cls(
+                version=natural(index["version"]),
+                epoch=natural(index["epoch"]),
+                attempt=typed(index["attempt"], str),
+                parent=parent,
+                base=base,
+                digest=typed(index["digest"], str),
+                changed=natural(index["changed"]),
+                metadata=typed(index["metadata"], dict),
+                schema=schema_from_json(index["leaves"]),
+                parts=tuple(map(Part.from_json, index["parts"])),
+                checksum=container.checksum(file),
+            )
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Whole weights for the version whose manifest has the checksum ``manifest``."""
+
+    manifest: str
+    parts: tuple[Part, ...]
+
+    def to_bytes(self) -> bytes:
+        return container.write("anchor", {"manifest": self.manifest, "parts": _rows(self.parts)})
+
+    @classmethod
+    def from_bytes(cls, file: bytes, name: str) -> Self:
+        index = container.read("anchor", file, name).index
+        with parsing(name):
+            return cls(typed(index["manifest"], str), tuple(map(Part.from_json, index["parts"])))
+
+
+def total_size(parts: tuple[Part, ...]) -> int:
+    return sum(part.size for part in parts)
+
+
+def _rows(parts: tuple[Part, ...]) -> list[tuple[Any, ...]]:
+    return [dataclasses.astuple(part) for part in parts]

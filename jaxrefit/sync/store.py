@@ -1,0 +1,119 @@
+"""The few things that sync needs from an object store, with errors that name the object."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit, urlunsplit
+from urllib.request import url2pathname
+
+import obstore
+from obstore import exceptions
+from obstore import store as stores
+
+from jaxrefit.core.errors import InputError, StoreError
+
+_REMOTE_SCHEMES = ("s3", "gs", "az")
+_STORES = (
+    stores.LocalStore,
+    stores.MemoryStore,
+    stores.S3Store,
+    stores.GCSStore,
+    stores.AzureStore,
+)
+
+
+class Store:
+    """A path, a URL or an obstore store. A directory is made by the first write, and not before."""
+
+    def __init__(self, url: Any, options: Mapping[str, Any] | None) -> None:
+        self._store: Any = None
+        self._directory: Path | None = None
+        scheme = re.match(r"([A-Za-z][\w+.-]*)://", url) if isinstance(url, str) else None
+        if scheme and scheme[1] in _REMOTE_SCHEMES:
+            parts = urlsplit(url)
+            self.name = urlunsplit((parts.scheme, parts.netloc.split("@")[-1], parts.path, "", ""))
+            try:
+                self._store = stores.from_url(url, **(options or {}))
+            except (exceptions.BaseError, TypeError, ValueError) as error:
+                raise InputError(f"Could not open {self.name}: {_summary(error)}") from error
+            return
+        if options:
+            raise InputError(
+                f"storage_options apply to {_REMOTE_SCHEMES} URLs, and {url!r} is not one. "
+                "Leave them out."
+            )
+        if isinstance(url, _STORES):
+            self._store, self.name = url, type(url).__name__
+            if isinstance(url, stores.LocalStore) and url.prefix is not None:
+                self._directory, self.name = Path(url.prefix), str(url.prefix)
+            return
+        if scheme and scheme[1] == "file":
+            url, scheme = url2pathname(re.sub("^file://(localhost(?=/))?", "", url)), None
+        if scheme or not isinstance(url, str | os.PathLike) or not os.fspath(url):
+            raise InputError(
+                "url: expected a path, a file://, s3://, gs:// or az:// URL, or an obstore store, "
+                f"found {url!r}."
+            )
+        self._directory = Path(url).expanduser().absolute()
+        self.name = str(self._directory)
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes an object durably, unless one of that name exists. Returns whether it wrote."""
+        with self._errors("write", key):
+            if self._directory is not None:
+                self._directory.mkdir(parents=True, exist_ok=True)
+            try:
+                obstore.put(self._open(), key, data, mode="create", use_multipart=False)
+            except exceptions.AlreadyExistsError:
+                return False
+            if self._directory is not None:  # obstore leaves a local file in the page cache.
+                file = self._directory / key
+                for path in (file, file.parent, self._directory):
+                    _fsync(path)
+        return True
+
+    def read(self, key: str) -> bytes | None:
+        """An object's bytes, or None if there is no such object."""
+        with (
+            self._errors("read", key),
+            contextlib.suppress(FileNotFoundError, exceptions.NotFoundError),
+        ):
+            return obstore.get(self._open(), key).bytes().to_bytes()
+        return None
+
+    def keys(self, folder: str, after: str | None = None) -> list[str]:
+        """The objects in a folder whose keys sort after ``after``."""
+        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
+            return [x["path"] for x in obstore.list(self._open(), folder, offset=after).collect()]
+        return []
+
+    def _open(self) -> Any:
+        if self._store is None:
+            assert self._directory is not None
+            self._store = stores.LocalStore(self._directory.resolve(strict=True))
+        return self._store
+
+    @contextlib.contextmanager
+    def _errors(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, OSError) as error:
+            raise StoreError(
+                f"Could not {verb} {key} in {self.name}: {_summary(error)}. "
+                "Check the store, then make the same call again."
+            ) from error
+
+
+def _summary(error: Exception) -> str:
+    return str(error).partition("\n")[0]  # obstore appends a dump of its Rust error.
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
