@@ -1,17 +1,18 @@
 # A random two-layer model learns to count. It needs no download.
 model:
+  # Most of this run is compilation, once for each shape of leaf, so all kernels share one shape.
   random:
     vocab_size: 10
     hidden_size: 64
-    intermediate_size: 128
+    intermediate_size: 64
     num_hidden_layers: 2
     num_attention_heads: 4
-    num_key_value_heads: 2
+    num_key_value_heads: 4
     head_dim: 16
     tie_word_embeddings: true
 task:
   name: counting
-steps: 30
+steps: 25
 seed: 0
 
 sampling:

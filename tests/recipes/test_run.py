@@ -90,7 +90,7 @@ def test_the_tiny_config_learns_and_every_step_is_bit_identical(start):
     run = start()
     assert run.finish() == (0, "")
     rows = run.rows()
-    assert [int(row[0]) for row in rows] == [int(row[1]) for row in rows] == list(range(31))
+    assert [int(row[0]) for row in rows] == [int(row[1]) for row in rows] == list(range(26))
     assert {row[-1] for row in rows} == {"agrees"}
     assert len({row[-2] for row in rows}) == len(rows)  # The weights moved at every step.
     rewards = [float(row[2]) for row in rows[1:]]

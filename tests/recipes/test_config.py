@@ -1,0 +1,115 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxrefit as jr
+from jaxrefit.recipes.config import RunConfig
+from jaxrefit.recipes.config_file import _keys, load_config
+
+ROOT = Path(__file__).parents[2]
+BASE = "model:\n  name: someone/small\ntask:\n  name: counting\nsteps: 3\n"  # Five lines.
+
+
+def load(tmp_path, content):
+    file = tmp_path / "my run.yaml"
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_config(file)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
+def test_shipped_configs_load_and_survive_the_trip_to_a_worker(file):
+    config = load_config(file)
+    assert RunConfig.model_validate(config.model_dump(mode="json")) == config
+    assert config.trainer.mesh != config.rollout.mesh
+    assert min(config.trainer.device_count, config.rollout.device_count) > 1
+
+
+def test_the_docs_describe_every_key():
+    page = (ROOT / "docs/recipe.md").read_text()
+    names = {".".join(key).replace("rollout.", "trainer.") for key in _keys(RunConfig)}
+    leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
+    assert {name for name in leaves - {"rollout"} if f"`{name}`" not in page} == set()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(tmp_path, encoding):
+    assert load(tmp_path, BASE.replace("\n", "\r\n").encode(encoding)) == load(tmp_path, BASE)
+
+
+def test_values_as_people_type_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "run.yaml").write_text(
+        BASE
+        + "seed: 010\n"
+        + "training: {learning_rate: 2e-6}\n"
+        + "refit:\n  dtype: FP16\n  store: ~/my runs/a\n  anchor_every: 1_000\n"
+        + "trainer: &side {mesh: {data: 2}, platform: CUDA, env: {CUDA_VISIBLE_DEVICES: 0}}\n"
+        + "rollout:\n  <<: *side\n  env:\n    CUDA_VISIBLE_DEVICES: 2,3\n"
+    )
+    config = load_config("~/run.yaml")
+    assert (config.seed, config.training.learning_rate) == (10, 2e-6)
+    assert (config.refit.dtype, config.refit.anchor_every) == ("float16", 1000)
+    assert config.refit.store == str(tmp_path / "my runs" / "a")
+    assert config.trainer.env == {"CUDA_VISIBLE_DEVICES": "0"}
+    assert (config.rollout.platform, config.rollout.env["CUDA_VISIBLE_DEVICES"]) == ("cuda", "2,3")
+    assert load(tmp_path, BASE + "refit: {dtype: BF16}").refit.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (BASE + "sed: 1", ":6: sed: unknown key. Did you mean seed?"),
+        (BASE + "training:\n  learning-rate: 1", ":7: training.learning-rate: unknown key. Did"),
+        (BASE + "learning_rate: 1", "Did you mean training.learning_rate?"),
+        (BASE + "refit: {zzz: 1}", "refit.zzz: unknown key; expected one of store, dtype, anchor"),
+        (BASE + "steps: 4", ":6: steps: already set on line 5"),
+        (BASE + "trainer:\n  mesh: {data: 1, data: 2}", ":7: trainer.mesh.data: already set"),
+        (BASE + "seed: true", ":6: seed: expected a valid integer, found 'true'"),
+        (BASE + "seed: 1.5", "seed: expected a valid integer, found '1.5'"),
+        (BASE + "seed:", "seed: expected a valid integer, found nothing"),
+        (BASE + "sampling: {group_size: 1}", "greater than or equal to 2, found '1'"),
+        (BASE + "training: {learning_rate: nan}", "expected a finite number, found 'nan'"),
+        (BASE + "refit: {dtype: int8}", "expected 'bfloat16', 'float16' or 'float32', found"),
+        (BASE + "refit: {store: ''}", "refit.store: expected a value that is not empty"),
+        (BASE + "refit: /data", "refit: expected a mapping with keys from store, "),
+        (BASE + "rollout: {mesh: {modle: 2}}", "expected the axes 'data' and 'model', found 'mod"),
+        (BASE + "rollout: {platform: tpu}", ":6: rollout.mesh: this key is required"),
+        (
+            BASE + "trainer: &a {mesh: {data: 1}, platform: cuda}\nrollout: *a",
+            "both processes would claim every cuda device",
+        ),
+        (BASE.replace("name: someone/small", "{}"), "expected either 'name' or 'random'"),
+        (BASE.replace("counting", "addition"), "task: expected 'prompt' for the addition task"),
+        (BASE.replace("counting", "counting\n  largest: 9"), "'largest' belongs to the addition"),
+        (
+            BASE.replace("counting", "addition\n  largest: 9\n  prompt: '{a}+{c}'"),
+            "expected a prompt with the fields {a} and {b} alone",
+        ),
+        (BASE + "sampling:\n\tprompts: 1", ":7: not valid YAML"),
+        (BASE + "sampling:\n\tprompts: 1", "Line 7 has a tab"),
+        (BASE + "sampling:\n  prompts:\xa01\n  group_size: 2", "Line 7 has a no-break space"),
+        (BASE + "---\n" + BASE, "expected a single document"),
+        (BASE + "refit: &a {store: *a}", "an alias refers to a mapping that contains it"),
+        (BASE.encode() + "# café".encode("latin-1"), "Save the file as UTF-8"),
+        ("", "expected a mapping with keys from model, task, steps"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, content, message):
+    with pytest.raises(jr.RefitError, match=re.escape(message)) as caught:
+        load(tmp_path, content)
+    assert str(caught.value).startswith(str(tmp_path / "my run.yaml"))
+
+
+def test_every_mistake_is_listed_at_once(tmp_path):
+    with pytest.raises(jr.RefitError, match=r"(?s):5: steps: .*\n.*:6: seed: "):
+        load(tmp_path, BASE.replace("3", "0") + "seed: x")
+
+
+def test_a_random_model_is_checked_before_any_process_starts(tmp_path):
+    tiny = (ROOT / "configs/tiny.yaml").read_text()
+    with pytest.raises(jr.RefitError, match=r"model\.random: num_attention_heads: expected a mul"):
+        load(tmp_path, tiny.replace("num_key_value_heads: 4", "num_key_value_heads: 3"))
+    with pytest.raises(jr.RefitError, match="addition needs a tokenizer"):
+        load(tmp_path, tiny.replace("counting", "addition\n  largest: 9\n  prompt: '{a}+{b}'"))
