@@ -30,6 +30,11 @@ DTYPES: dict[str, np.dtype] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow.
 
 
+def jax_holds(dtype: np.dtype) -> bool:
+    """False for a 64-bit type while x64 is off, which JAX would cut to 32 bits."""
+    return jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
 def word_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(f"u{min(dtype.itemsize, 4)}")
 

@@ -136,9 +136,8 @@ def _abstract_layout(leaf: jax.ShapeDtypeStruct) -> Layout:
                 f"expected a sharding that names devices, found one on {sharding.mesh}. "
                 "Make this call under jax.set_mesh, or give the leaf a concrete mesh."
             )
-    too_wide = leaf.dtype in bits.DTYPE_NAMES and _needs_x64(np.dtype(leaf.dtype))
-    on_host = too_wide and sharding is None and not jax.config.jax_enable_x64
-    return _checked_layout(leaf.shape, leaf.dtype, sharding, on_host)
+    too_wide = leaf.dtype in bits.DTYPE_NAMES and not bits.jax_holds(leaf.dtype)
+    return _checked_layout(leaf.shape, leaf.dtype, sharding, too_wide and sharding is None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -191,9 +190,13 @@ class Program:
 
     jitted: Any
     layout: Layout
+    table_sharding: Sharding | None
 
     def __call__(self, leaves: Any, *tables: Any) -> Any:
         with own_context(self.layout):
+            if self.table_sharding is not None:
+                put = functools.partial(jax.device_put, device=self.table_sharding)
+                tables = tuple(put(x) if isinstance(x, np.ndarray) else x for x in tables)
             return self.jitted(leaves, tables)
 
 
@@ -214,13 +217,13 @@ def per_shard(
         result = function(leaves, *(table[0] for table in tables))
         return result if returns_leaves else jax.tree.map(lambda row: row[None], result)
 
-    sharding, options = layout.sharding, {}
+    sharding, table_sharding = layout.sharding, None
+    options: dict[str, Any] = {"donate_argnums": 0} if donate else {}
     mapped: Callable[..., Any] = on_shard
     if isinstance(sharding, NamedSharding):
         entries = (entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec)
         rows = PartitionSpec(tuple(axis for entry in entries for axis in entry if axis) or None)
         table_sharding = NamedSharding(sharding.mesh, rows)
-        options["in_shardings"] = (sharding, table_sharding)
         options["out_shardings"] = sharding if returns_leaves else table_sharding
         mapped = jax.shard_map(
             on_shard,
@@ -230,7 +233,7 @@ def per_shard(
             check_vma=False,
         )
     mapped.__name__ = getattr(function, "__name__", "per_shard")
-    return Program(jax.jit(mapped, donate_argnums=(0,) if donate else (), **options), layout)
+    return Program(jax.jit(mapped, **options), layout, table_sharding)
 
 
 def shard_words(shard: jax.Array, layout: Layout) -> jax.Array:

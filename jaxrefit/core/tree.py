@@ -53,14 +53,14 @@ class Tree:
             return self
         _, first = np.unique(numbers, return_index=True)
         for copy in np.flatnonzero(first[numbers] != np.arange(len(numbers))):
-            tied = " and ".join(format_path(self.paths[i][0]) for i in (first[numbers[copy]], copy))
+            tied = " and ".join(format_path(self.paths[int(i)][0]) for i in (first[numbers[copy]], copy))
             raise MismatchError(
                 f"{tied}: tied in {source}, but separate in the others. Tie both or neither."
             )
         return self._reordered(first.tolist())
 
     def _reordered(self, order: list[int]) -> "Tree":
-        columns = (self.paths, self.layouts, self.leaves)
+        columns: tuple[Sequence[Any], ...] = (self.paths, self.layouts, self.leaves)
         return Tree(*([column[i] for i in order] for column in columns))
 
     def fetch(self, batch: Batch) -> Sequence[Array]:

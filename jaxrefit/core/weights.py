@@ -79,7 +79,7 @@ class _Walk:
         for keys, node in nodes:
             path = to_path(keys)
             builders.append(self._node(node, [home + path for home in homes]))
-        return lambda new: treedef.unflatten([build(new) for build in builders])
+        return lambda new: jax.tree.unflatten(treedef, [build(new) for build in builders])
 
     def _node(self, node: Any, homes: list[Path]) -> _Builder:
         if isinstance(node, _NOT_WEIGHTS):

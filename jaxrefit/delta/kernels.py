@@ -45,6 +45,7 @@ def mask_program(layout: Layout) -> Program:
     """``(old, new)`` -> masks ``[leaves, blocks, 16]``, their running counts, and the totals."""
     width = bits.words_per_element(layout.dtype)
 
+    @jax.jit
     def compare(old: jax.Array, new: jax.Array) -> jax.Array:
         differs = (shard_words(old, layout) != shard_words(new, layout)).reshape(-1)
         if width > 1:  # All the words of a changed element count as changed.
@@ -127,7 +128,7 @@ def _add_program(layout: Layout, windows: int) -> Program:
 
     def sweep(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
         # On CPU a scatter through a bitcast copies the leaf, and a scatter of floats rewrites NaNs.
-        # An elementwise sum does neither, so spread the steps out, one window of the leaf at a time.
+        # An elementwise sum does neither, so spread the steps out, a window at a time.
         size = layout.shard_size // windows
 
         def add_window(window: jax.Array, leaf: jax.Array) -> jax.Array:
@@ -138,6 +139,7 @@ def _add_program(layout: Layout, windows: int) -> Program:
 
         return lax.fori_loop(np.uint32(0), np.uint32(windows), add_window, leaf)
 
+    @jax.jit  # Traced once for all the leaves of a batch.
     def add_one(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
         if leaf.dtype == layout.word_dtype:
             return _scatter_add(leaf.reshape(-1), positions, steps).reshape(leaf.shape)

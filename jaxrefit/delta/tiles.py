@@ -146,7 +146,7 @@ def _compress(planes: list[np.ndarray]) -> bytes:
     """One frame, in which each plane starts a block and so gets a Huffman table of its own."""
     compressor = zstandard.ZstdCompressor(compression_params=_PLANES)
     stream = compressor.compressobj(size=sum(plane.size for plane in planes))
-    pieces = []
+    pieces: list[bytes] = []
     for plane in planes:
         if pieces:
             pieces.append(stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))

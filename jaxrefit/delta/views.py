@@ -46,9 +46,7 @@ def integer_view(tensor: Array) -> Array:
     if not isinstance(tensor, jax.Array | np.ndarray | np.generic):
         raise InputError(f"tensor: expected a JAX or NumPy array, found {type(tensor).__name__}.")
     integer = integer_dtype_for_element_size(payload_dtype(tensor, "tensor").itemsize)
-    if not isinstance(tensor, jax.Array) or (
-        integer.itemsize == 8 and not jax.config.jax_enable_x64
-    ):
+    if not isinstance(tensor, jax.Array) or not bits.jax_holds(integer):
         return np.asarray(tensor).view(integer)
     words = bits.to_words(tensor)
     return bits.from_words(words, tensor.shape, integer)
@@ -56,8 +54,8 @@ def integer_view(tensor: Array) -> Array:
 
 def payload_dtype(tensor: Any, where: str) -> np.dtype:
     """The dtype of ``tensor``, if a payload can carry it."""
-    dtype = getattr(tensor, "dtype", None)
-    if bits.DTYPE_NAMES.get(dtype) not in _NAMES:  # type: ignore[arg-type]
+    dtype: Any = getattr(tensor, "dtype", None)
+    if bits.DTYPE_NAMES.get(dtype, "") not in _NAMES:
         raise InputError(
             f"{where}: expected an array of a numeric or bool dtype of at most 8 bytes, "
             f"found {type(tensor).__name__ if dtype is None else dtype}."

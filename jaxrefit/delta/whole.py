@@ -31,7 +31,7 @@ def cut(batch: Batch, words: Mapping[int, jax.Array]) -> Iterator[Tile]:
 
 
 def build(layout: Layout, leaves: Sequence[int], tiles: Sequence[Tile]) -> list[Array]:
-    """The leaves with these numbers in a delta, all of one layout, from the tiles that hold them."""
+    """The leaves with these numbers in a delta, all of one layout, from their tiles."""
     shards = [
         [host_zeros(layout.shard_shape, layout.word_dtype) for _ in layout.starts] for _ in leaves
     ]

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from jaxrefit.core.batches import Batch
-from jaxrefit.core.bits import Array
+from jaxrefit.core.bits import Array, jax_holds
 from jaxrefit.core.errors import InputError, MismatchError
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.sharding import layout_of
@@ -119,7 +119,7 @@ def _within(batches: Sequence[Batch], budget: int) -> list[list[Batch]]:
 def _check_inputs(weights: Any) -> None:
     flat = flatten(weights)
     for leaf, (path, *_) in zip(flat.leaves, flat.paths, strict=True):
-        if isinstance(leaf, np.ndarray) and jax.typeof(leaf).dtype != leaf.dtype:
+        if isinstance(leaf, np.ndarray) and not jax_holds(leaf.dtype):
             raise InputError(
                 f"{format_path(path)}: export runs under jax.jit, which would turn this "
                 f"{leaf.dtype} into {jax.typeof(leaf).dtype}. Convert it first, or enable x64."

@@ -207,7 +207,7 @@ class Publisher:
         for batch in encoder.resent:
             baseline.store(batch.indices, batch.layout, tree.fetch(batch))
             sums = leaf_sums(baseline.load(batch.indices, batch.layout), batch.layout)
-            if (sums != batch.pick(encoder.sums)).any():
+            if (sums != encoder.sums[list(batch.indices)]).any():
                 raise InputError(
                     "The weights changed while publish() read them, or export is not "
                     "deterministic. The next publish() writes whole weights."
