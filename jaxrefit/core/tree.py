@@ -53,7 +53,9 @@ class Tree:
             return self
         _, first = np.unique(numbers, return_index=True)
         for copy in np.flatnonzero(first[numbers] != np.arange(len(numbers))):
-            tied = " and ".join(format_path(self.paths[int(i)][0]) for i in (first[numbers[copy]], copy))
+            tied = " and ".join(
+                format_path(self.paths[int(i)][0]) for i in (first[numbers[copy]], copy)
+            )
             raise MismatchError(
                 f"{tied}: tied in {source}, but separate in the others. Tie both or neither."
             )

@@ -120,35 +120,49 @@ def add_program(batch: Batch) -> Program:
 
 @_cached
 def _add_program(layout: Layout, windows: int) -> Program:
-    def restore(words: jax.Array) -> jax.Array:
-        return bits.from_words(words.reshape(layout.shard_shape), layout.local_shape, layout.dtype)
-
-    def scatter(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
-        return restore(_scatter_add(shard_words(leaf, layout).reshape(-1), positions, steps))
-
-    def sweep(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
-        # On CPU a scatter through a bitcast copies the leaf, and a scatter of floats rewrites NaNs.
-        # An elementwise sum does neither, so spread the steps out, a window at a time.
-        size = layout.shard_size // windows
-
-        def add_window(window: jax.Array, leaf: jax.Array) -> jax.Array:
-            inside = positions - window * np.uint32(size)  # Wraps for the earlier windows.
-            dense = _scatter_add(jnp.zeros(size, steps.dtype), jnp.minimum(inside, size), steps)
-            spread = jnp.where((jnp.arange(windows, dtype=np.uint32) == window)[:, None], dense, 0)
-            return restore(shard_words(leaf, layout) + spread.reshape(layout.shard_shape))
-
-        return lax.fori_loop(np.uint32(0), np.uint32(windows), add_window, leaf)
-
     @jax.jit  # Traced once for all the leaves of a batch.
     def add_one(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
         if leaf.dtype == layout.word_dtype:
             return _scatter_add(leaf.reshape(-1), positions, steps).reshape(leaf.shape)
-        return lax.platform_dependent(leaf, positions, steps, cpu=sweep, default=scatter)
+        return lax.platform_dependent(
+            leaf,
+            positions,
+            steps,
+            cpu=functools.partial(add_by_sweep, layout=layout, windows=windows),
+            default=functools.partial(add_by_scatter, layout=layout),
+        )
 
     def add(leaves: Leaves, positions: jax.Array, steps: jax.Array) -> Leaves:
         return list(map(add_one, leaves, positions, steps))
 
     return per_shard(add, layout, returns_leaves=True, donate=True)
+
+
+def add_by_scatter(
+    leaf: jax.Array, positions: jax.Array, steps: jax.Array, *, layout: Layout
+) -> jax.Array:
+    """The way for accelerators, where a bitcast costs nothing."""
+    return _values(_scatter_add(shard_words(leaf, layout).reshape(-1), positions, steps), layout)
+
+
+def add_by_sweep(
+    leaf: jax.Array, positions: jax.Array, steps: jax.Array, *, layout: Layout, windows: int
+) -> jax.Array:
+    """The way for CPU, where a scatter through a bitcast copies, and one of floats rewrites NaNs.
+
+    An elementwise sum does neither, so this spreads the steps out, a window of the leaf at a time.
+    """
+    size = np.uint32(layout.shard_size // windows)
+
+    def add_window(window: jax.Array, leaf: jax.Array) -> jax.Array:
+        inside = jnp.minimum(positions - window * size, size)  # The earlier windows wrap.
+        dense = _scatter_add(jnp.zeros(int(size), steps.dtype), inside, steps)
+        spread = jnp.where((jnp.arange(windows, dtype=np.uint32) == window)[:, None], dense, 0)
+        return _values(shard_words(leaf, layout) + spread.reshape(layout.shard_shape), layout)
+
+    if windows == 1:
+        return add_window(jnp.uint32(0), leaf)
+    return lax.fori_loop(np.uint32(0), np.uint32(windows), add_window, leaf)
 
 
 @_cached
@@ -166,10 +180,13 @@ def values_program(layout: Layout) -> Program:
     """Leaves or their words -> the leaves, in buffers of their own."""
 
     def values(leaves: Leaves) -> Leaves:
-        words = (jnp.copy(shard_words(leaf, layout)) for leaf in leaves)
-        return [bits.from_words(x, layout.local_shape, layout.dtype) for x in words]
+        return [_values(jnp.copy(shard_words(leaf, layout)), layout) for leaf in leaves]
 
     return per_shard(values, layout, returns_leaves=True)
+
+
+def _values(words: jax.Array, layout: Layout) -> jax.Array:
+    return bits.from_words(words.reshape(layout.shard_shape), layout.local_shape, layout.dtype)
 
 
 def _read(leaves: Leaves, positions: jax.Array, layout: Layout) -> jax.Array:
