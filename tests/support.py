@@ -61,6 +61,14 @@ def on_device(tree, placement=None):
     return jax.tree.map(lambda x: jax.device_put(np.array(x), placement), tree)
 
 
+def shared_with_numpy(array):
+    """Two copies of ``array`` in one piece of memory: a NumPy one and a JAX one."""
+    memory = np.zeros(array.nbytes + 64, np.uint8)  # Aligned, so that the CPU backend shares it.
+    host = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    host[...] = array
+    return host, jax.device_put(host)
+
+
 def abstract(tree, placement=None):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), tree)
 
@@ -71,9 +79,10 @@ def assert_same_bits(found, expected):
         jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
     ):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), path
-        if isinstance(a, jax.Array):  # A host copy cached on the array would block its donation.
-            a = jax.device_put(a, a.sharding)
-        same = np.asarray(a).tobytes() == np.asarray(b).tobytes()
+        pieces = [(a, ...)]
+        if isinstance(a, jax.Array):  # Every replica, and no cached host copy to block a donation.
+            pieces = [(jax.device_put(s.data, s.device), s.index) for s in a.addressable_shards]
+        same = all(np.asarray(x).tobytes() == np.asarray(b)[at].tobytes() for x, at in pieces)
         assert same, f"{jax.tree_util.keystr(path)} has other bits"
 
 

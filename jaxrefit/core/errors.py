@@ -26,7 +26,7 @@ class StoreError(RefitError, OSError):
 
 
 class SupersededError(RefitError):
-    """A publisher whose store a newer publisher has taken over."""
+    """A publisher whose store was cleared, or taken over by a newer publisher."""
 
 
 class PartialWriteError(RefitError):

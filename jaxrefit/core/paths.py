@@ -11,18 +11,20 @@ from jaxrefit.core.errors import InputError
 
 Path = tuple[str, ...]
 
+_KEY_FIELDS: dict[type, str] = {
+    tree_util.DictKey: "key",
+    tree_util.FlattenedIndexKey: "key",
+    tree_util.SequenceKey: "idx",
+    tree_util.GetAttrKey: "name",
+}
+
 
 def to_path(keys: Iterable[Any]) -> Path:
     """The path of JAX key entries or plain keys. ``0`` and ``"0"`` are one key."""
     path: list[str] = []
     for key in keys:
-        if isinstance(key, tree_util.DictKey | tree_util.FlattenedIndexKey):
-            key = key.key
-        elif isinstance(key, tree_util.SequenceKey):
-            key = key.idx
-        elif isinstance(key, tree_util.GetAttrKey):
-            key = key.name
-
+        if field := _KEY_FIELDS.get(type(key)):
+            key = getattr(key, field)
         if isinstance(key, str):
             path.append(str.__str__(key))  # A string enum would otherwise print its own name.
         elif isinstance(key, Integral):

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxrefit.core import bits
 from jaxrefit.core.bits import Array, Shape
@@ -70,6 +70,12 @@ class Layout:
     def starts(self) -> np.ndarray:
         """The coordinates of each shard's first word: ``[shards, axes]``."""
         return np.indices(self.grid).reshape(len(self.grid), -1).T * self.shard_shape
+
+    @functools.cached_property
+    def home(self) -> Any:
+        """The device for arrays that are not committed to one."""
+        devices = self.sharding.addressable_devices if self.sharding else jax.local_devices()[:1]
+        return min(devices, key=lambda device: device.id)
 
     @property
     def shards(self) -> int:
@@ -148,7 +154,7 @@ def _checked_layout(shape: Shape, dtype: Any, sharding: Sharding | None, on_host
             "Convert it (a PRNG key with jax.random.key_data), or leave it out."
         )
     if sharding is not None:
-        if not isinstance(sharding, NamedSharding | SingleDeviceSharding):
+        if not isinstance(sharding, NamedSharding) and sharding.num_devices > 1:
             raise InputError(f"expected a NamedSharding, found {sharding}. Use jax.device_put.")
         if not sharding.is_fully_addressable:
             raise InputError("expected an array within this process, found one that spans several.")
@@ -175,8 +181,15 @@ def _needs_x64(dtype: np.dtype) -> bool:
 
 @contextlib.contextmanager
 def own_context(layout: Layout) -> Iterator[None]:
-    """Shields work on a leaf from the caller's mesh, and from a silent cut to 32 bits."""
-    with contextlib.ExitStack() as stack:
+    """Shields work on a leaf from the caller's settings, and from a silent cut to 32 bits."""
+    with (
+        jax.default_device(layout.home),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        contextlib.ExitStack() as stack,
+    ):
         if not jax.sharding.get_abstract_mesh().empty:
             stack.enter_context(jax.set_mesh(None))
         if _needs_x64(layout.dtype) and not layout.on_host:
@@ -194,10 +207,13 @@ class Program:
 
     def __call__(self, leaves: Any, *tables: Any) -> Any:
         with own_context(self.layout):
-            if self.table_sharding is not None:
-                put = functools.partial(jax.device_put, device=self.table_sharding)
-                tables = tuple(put(x) if isinstance(x, np.ndarray) else x for x in tables)
-            return self.jitted(leaves, tables)
+            return self.jitted(leaves, tuple(map(self.place, tables)))
+
+    def place(self, table: Array) -> Array:
+        """A table, with each row on the devices of its shard."""
+        if self.table_sharding is None or isinstance(table, jax.Array):
+            return table
+        return jax.device_put(table, self.table_sharding)
 
 
 def per_shard(
@@ -250,6 +266,8 @@ def to_device(leaves: Sequence[Array], layout: Layout) -> list[jax.Array]:
     """
     placed = []
     for leaf in leaves:
+        if layout.on_host and not bits.jax_holds(leaf.dtype):
+            leaf = np.asarray(leaf)
         if isinstance(leaf, np.ndarray):
             if leaf.dtype != layout.word_dtype:
                 leaf = bits.host_words(leaf.astype(layout.dtype, copy=False))

@@ -1,5 +1,6 @@
 """Any kind of weights as a flat list of named leaves, and back."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,8 +14,8 @@ from flax.core.meta import AxisMetadata
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path, format_path, to_path
 
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 _NOT_WEIGHTS = (nnx.RngState, nnx.Cache, nnx.Intermediate)
-_CONTAINERS = (nnx.Module, nnx.Variable, AxisMetadata)
 
 # Builds one node from the new leaves, which are in the order of discovery.
 _Builder = Callable[[Sequence[Any]], Any]
@@ -28,11 +29,13 @@ class Flat:
         leaves: The values as they were found.
         paths: For each leaf, its paths. A tied leaf has several; ``nnx.state`` shows the first.
         rebuild: Puts new leaves in the same kind of tree. A module is updated in place.
+        others: The values of the state that was left out.
     """
 
     leaves: list[Any]
     paths: list[tuple[Path, ...]]
     rebuild: Callable[[Sequence[Any]], Any]
+    others: list[Any]
 
 
 def flatten(weights: Any) -> Flat:
@@ -48,13 +51,14 @@ def flatten(weights: Any) -> Flat:
     order = sorted(range(len(walk.leaves)), key=lambda i: walk.paths[i][0])
 
     def rebuild(leaves: Sequence[Any]) -> Any:
-        return build([leaves[i] for i in np.argsort(order)])
+        return build([leaves[i] for i in np.argsort(order).tolist()])
 
-    return Flat([walk.leaves[i] for i in order], [tuple(walk.paths[i]) for i in order], rebuild)
+    names = [tuple(walk.paths[i]) for i in order]
+    return Flat([walk.leaves[i] for i in order], names, rebuild, walk.others)
 
 
 def has_modules(weights: Any) -> bool:
-    nodes = jax.tree.leaves(weights, lambda x: isinstance(x, _CONTAINERS))
+    nodes = jax.tree.leaves(weights, _is_container)
     return any(isinstance(node, nnx.Module) for node in nodes)
 
 
@@ -69,12 +73,19 @@ class _Walk:
     def __init__(self) -> None:
         self.leaves: list[Any] = []
         self.paths: list[list[Path]] = []
+        self.others: list[Any] = []
         self._variables: dict[int, tuple[range, int]] = {}  # id -> its leaves, its path's length
 
     def tree(self, tree: Any, homes: list[Path]) -> _Builder:
         if isinstance(tree, jax.Array | np.ndarray):
             return self._leaf(tree, homes)
-        nodes, treedef = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, _CONTAINERS))
+        try:
+            nodes, treedef = jax.tree.flatten_with_path(tree, _is_container)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"Under {format_path(homes[0])}: expected a pytree, but {error} "
+                "Give each dict keys of one type."
+            ) from error
         builders = []
         for keys, node in nodes:
             path = to_path(keys)
@@ -82,17 +93,18 @@ class _Walk:
         return lambda new: jax.tree.unflatten(treedef, [build(new) for build in builders])
 
     def _node(self, node: Any, homes: list[Path]) -> _Builder:
+        if not _is_container(node):
+            return self._leaf(node, homes)
         if isinstance(node, _NOT_WEIGHTS):
+            self.others.extend(jax.tree.leaves(node))
             return lambda new: node
         if isinstance(node, nnx.Module):
             return self._module(node, homes)
         if isinstance(node, nnx.Variable):
             value = self.tree(node.get_raw_value(), homes)
             return lambda new: _with_value(node.copy(), value(new))
-        if isinstance(node, AxisMetadata):
-            boxed = self.tree(_unboxed(node), homes)
-            return lambda new: node.replace_boxed(boxed(new))
-        return self._leaf(node, homes)
+        boxed = self.tree(_unboxed(node), homes)
+        return lambda new: node.replace_boxed(boxed(new))
 
     def _leaf(self, leaf: Any, homes: list[Path]) -> _Builder:
         index = len(self.leaves)
@@ -102,33 +114,65 @@ class _Walk:
 
     def _module(self, module: nnx.Module, homes: list[Path]) -> _Builder:
         shared = [[to_path(keys) for keys in paths] for paths in nnx.find_duplicates(module)]
-        variables: list[tuple[nnx.Variable, _Builder]] = []
-        attributes: dict[Any, _Builder] = {}
-        for keys, node in nnx.iter_graph(module, graph=True):
-            is_array = isinstance(node, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-            if not (is_array or isinstance(node, nnx.Variable)) or isinstance(node, _NOT_WEIGHTS):
+        nodes = list(nnx.iter_graph(module, graph=True))
+        has_bare_arrays = any(isinstance(node, _ARRAYS) for _, node in nodes)
+        setters: list[_Builder] = []
+        for keys, node in nodes:
+            if not (_is_container(node) or (has_bare_arrays and isinstance(node, nnx.Pytree))):
                 continue
             paths = [home + path for home in homes for path in _aliases(to_path(keys), shared)]
-            if is_array:
-                attributes[keys] = self._leaf(node, paths)
-            elif id(node) in self._variables:  # Another module of the same tree holds it too.
-                indices, depth = self._variables[id(node)]
-                for i in indices:
-                    self.paths[i] = self.paths[i] + [p + self.paths[i][0][depth:] for p in paths]
-            else:
-                start = len(self.leaves)
-                variables.append((node, self.tree(node.get_raw_value(), paths)))
-                self._variables[id(node)] = range(start, len(self.leaves)), len(paths[0])
+            if isinstance(node, nnx.Variable):
+                setters.append(self._variable(node, paths))
+            elif has_bare_arrays and isinstance(node, nnx.Pytree):
+                setters.extend(self._attribute(node, name, paths) for name in vars(node))
 
         def build(new: Sequence[Any]) -> nnx.Module:
-            for variable, value in variables:
-                _with_value(variable, value(new))
-            if attributes:
-                flat = {keys: value(new) for keys, value in attributes.items()}
-                nnx.update(module, nnx.from_flat_state(flat))
+            for setter in setters:
+                setter(new)
             return module
 
         return build
+
+    def _variable(self, variable: nnx.Variable, homes: list[Path]) -> _Builder:
+        """A module's variable, which is set in place."""
+        if isinstance(variable, _NOT_WEIGHTS):
+            return self._node(variable, homes)
+        if id(variable) in self._variables:  # Another module of the same tree holds it too.
+            indices, depth = self._variables[id(variable)]
+            for i in indices:
+                self.paths[i] = self.paths[i] + [home + self.paths[i][0][depth:] for home in homes]
+            return lambda new: None
+        start = len(self.leaves)
+        value = self.tree(variable.get_raw_value(), homes)
+        self._variables[id(variable)] = range(start, len(self.leaves)), len(homes[0])
+        return lambda new: _with_value(variable, value(new))
+
+    def _attribute(self, owner: nnx.Pytree, name: str, homes: list[Path]) -> _Builder:
+        """The arrays that an attribute holds outside any variable, perhaps in a tuple."""
+        nodes, treedef = jax.tree.flatten_with_path(
+            vars(owner)[name], lambda x: isinstance(x, nnx.Pytree | nnx.Variable)
+        )
+        arrays = {
+            n: self._leaf(node, [home + to_path((name, *keys)) for home in homes])
+            for n, (keys, node) in enumerate(nodes)
+            if isinstance(node, _ARRAYS)
+        }
+
+        def build(new: Sequence[Any]) -> None:
+            if arrays:
+                values = [arrays[n](new) if n in arrays else x for n, (_, x) in enumerate(nodes)]
+                vars(owner)[name] = jax.tree.unflatten(treedef, values)
+
+        return build
+
+
+def _is_container(node: Any) -> bool:
+    return _is_container_type(type(node))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)  # Flax's own isinstance hooks are slow, and run for every leaf.
+def _is_container_type(kind: type) -> bool:
+    return issubclass(kind, (nnx.Module, nnx.Variable, AxisMetadata))
 
 
 def _aliases(path: Path, shared: list[list[Path]]) -> list[Path]:

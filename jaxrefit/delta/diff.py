@@ -1,5 +1,6 @@
 """Finds the words that differ between two states of a batch, on the devices that hold it."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 
 from jaxrefit.core import bits
 from jaxrefit.core.batches import Batch
+from jaxrefit.core.sharding import Layout, own_context
 from jaxrefit.delta import kernels
 from jaxrefit.delta.patch import Patch, rounds
 
@@ -48,17 +50,22 @@ class Diff:
     def _chunk(self, counts: np.ndarray, first: int, capacity: int) -> tuple[Patch, np.ndarray]:
         layout = self._batch.layout
         compact = kernels.compact_program(layout)
-        positions = np.empty(counts.sum(), np.uint32)
-        old, new = np.empty((2, counts.sum()), layout.word_dtype)
         plan = list(rounds(counts, capacity))
-        firsts = np.arange(len(plan), dtype=np.uint32) * np.uint32(capacity) + np.uint32(first)
-        found = [
-            compact(self._leaves, self._masks, self._ends, np.full(layout.shards, n))
-            for n in firsts
+        tables = [
+            compact(self._leaves, self._masks, self._ends, _first(layout, first + n * capacity))
+            for n in range(len(plan))
         ]
-        for (changes, slots), tables in zip(plan, jax.device_get(found), strict=True):
-            for column, table in zip((positions, old, new), tables, strict=True):
-                column[changes] = table.take(slots)
+        found = np.empty((counts.sum(), 3), np.uint32)
+        for (changes, slots), table in zip(plan, tables, strict=True):
+            found[changes] = np.asarray(table).reshape(-1, 3).take(slots, axis=0)
+        positions, (old, new) = found[:, 0], found[:, 1:].T.astype(layout.word_dtype)
         lanes = np.repeat(np.arange(counts.size) << 32, counts.ravel())
         order = np.argsort(lanes | positions)
         return Patch(self._batch, counts, positions[order], (new - old)[order]), old[order]
+
+
+@functools.lru_cache(maxsize=1024)
+def _first(layout: Layout, rank: int) -> bits.Array:
+    """The table that starts a round. Keeping it saves a transfer to every device."""
+    with own_context(layout):
+        return kernels.compact_program(layout).place(np.full(layout.shards, rank, np.uint32))

@@ -22,17 +22,25 @@ def donatable(leaves: Sequence[Any], *, own_buffers: bool = False) -> list[bool]
     holders = Counter(buffer for held in buffers for buffer in held)
     free = [bool(held) and all(holders[buffer] == 1 for buffer in held) for held in buffers]
 
-    spans = sorted(
-        (byte_bounds(x), i) for i, x in enumerate(leaves) if isinstance(x, np.ndarray) and x.size
-    )
+    spans = []
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, np.ndarray) and leaf.size:
+            free[i] = leaf.flags.writeable
+            spans.append((byte_bounds(leaf), i))
+    if spans:  # On CPU a JAX array may lie in a NumPy array's memory.
+        spans += [(span, i) for i, x in enumerate(leaves) if buffers[i] for span in _host_spans(x)]
     reach, furthest = 0, 0
-    for (low, high), i in spans:
-        free[i] = leaves[i].flags.writeable
-        if low < reach:
+    for (low, high), i in sorted(spans):
+        if low < reach and i != furthest:
             free[i] = free[furthest] = False
         if high > reach:
             reach, furthest = high, i
     return free
+
+
+def _host_spans(array: jax.Array) -> list[tuple[int, int]]:
+    size = array.addressable_data(0).nbytes
+    return [(start, start + size) for device, start in _buffers(array) if device.platform == "cpu"]
 
 
 def _buffers(array: jax.Array) -> set[Any]:

@@ -17,11 +17,11 @@ from jaxrefit.core.batches import Batch
 from jaxrefit.core.sharding import Layout, Program, per_shard, shard_words
 
 Leaves = list[jax.Array]
+_Pair = tuple[jax.Array, jax.Array]
 
-# A block of 32 x 16 words becomes 16 masks: bit r of mask c stands for word 16 r + c. Reducing
-# across rows vectorizes, where packing 32 neighbours into a mask takes twice as long.
-_LANES = 16
-_BLOCK = 32 * _LANES
+# A block of 512 words becomes 16 masks of 32 bits, one bit for each word.
+_MASKS = 16
+_BLOCK = 32 * _MASKS
 
 _cached = functools.lru_cache(maxsize=1024)
 
@@ -31,13 +31,18 @@ def read_capacity(layout: Layout) -> int:
     return _capacity(layout, 512)
 
 
-def write_capacity(layout: Layout) -> int:
-    """Changes that one round writes there. It is larger, as a round may be a pass over the leaf."""
-    return _capacity(layout, 64)
+def write_capacity(layout: Layout, dtype: np.dtype) -> int:
+    """Changes that one round writes to a leaf of ``dtype``: more if it may have to sweep it."""
+    return _capacity(layout, 256 if dtype == layout.word_dtype else 64)
 
 
 def _capacity(layout: Layout, share: int) -> int:
     return min(layout.shard_size, max(layout.shard_size // share, 128), 2**29 // share)
+
+
+def _stride(new: Leaves) -> int:
+    """How far apart the words of one mask lie. On CPU the other choice takes twice as long."""
+    return _MASKS if all(leaf.dtype.itemsize < 4 for leaf in new) else 1
 
 
 @_cached
@@ -45,18 +50,19 @@ def mask_program(layout: Layout) -> Program:
     """``(old, new)`` -> masks ``[leaves, blocks, 16]``, their running counts, and the totals."""
     width = bits.words_per_element(layout.dtype)
 
-    @jax.jit
-    def compare(old: jax.Array, new: jax.Array) -> jax.Array:
+    @functools.partial(jax.jit, static_argnames="stride")
+    def compare(old: jax.Array, new: jax.Array, stride: int) -> jax.Array:
         differs = (shard_words(old, layout) != shard_words(new, layout)).reshape(-1)
         if width > 1:  # All the words of a changed element count as changed.
             differs = jnp.repeat(differs.reshape(-1, width).any(axis=1), width)
-        blocks = jnp.pad(differs, (0, -differs.size % _BLOCK)).reshape(-1, 32, _LANES)
+        blocks = jnp.pad(differs, (0, -differs.size % _BLOCK)).reshape(-1, 32, stride)
         flags = jnp.where(blocks, (np.uint32(1) << np.arange(32, dtype=np.uint32))[:, None], 0)
         return lax.reduce(flags, np.uint32(0), lax.bitwise_or, [1])
 
     def mask(leaves: tuple[Leaves, Leaves]) -> tuple[jax.Array, ...]:
-        # Without the barrier XLA fuses the stacking into the compare, and loses the vectorization.
-        masks = jnp.stack(lax.optimization_barrier(list(map(compare, *leaves))))
+        # Without the barrier XLA fuses the reshape into the compare, and loses the vectorization.
+        each = [compare(old, new, _stride(leaves[1])) for old, new in zip(*leaves, strict=True)]
+        masks = lax.optimization_barrier(jnp.stack(each)).reshape(len(each), -1, _MASKS)
         ends = jnp.cumsum(lax.population_count(masks).sum(axis=-1, dtype=np.uint32), axis=-1)
         return masks, ends, ends[:, -1]
 
@@ -67,13 +73,15 @@ def mask_program(layout: Layout) -> Program:
 def compact_program(layout: Layout) -> Program:
     """``(old, new), masks, ends, first`` -> one round of changes, from change number ``first``.
 
-    The positions, old words and new words are each ``[leaves, capacity]``. Slots past a leaf's
-    last change hold rubbish, and positions within a block are not in order.
+    It is ``[leaves, capacity, 3]``: each position, old word and new word. Slots past a leaf's
+    last change hold rubbish, and positions within a block may be out of order.
     """
 
-    def locate(masks: jax.Array, ends: jax.Array, ranks: jax.Array) -> jax.Array:
-        block = jnp.minimum(jnp.searchsorted(ends, ranks, side="right"), ends.size - 1)
-        block = block.astype(np.uint32)
+    def locate(masks: jax.Array, ends: jax.Array, ranks: jax.Array, stride: int) -> jax.Array:
+        # A change's block is the number of blocks that end at or before its rank.
+        ending = _scatter_add(jnp.zeros_like(ranks), ends - ranks[0], jnp.ones_like(ends))
+        block = jnp.cumsum(ending) + (ends < ranks[0]).sum(dtype=np.uint32)
+        block = jnp.minimum(block, ends.size - 1)
         rank = ranks - jnp.where(block > 0, _take(ends, block - 1), 0)
         masks = masks.reshape(-1)
 
@@ -82,19 +90,21 @@ def compact_program(layout: Layout) -> Program:
             count = lax.population_count(_take(masks, index))
             return index + (count <= rank), jnp.where(count <= rank, rank - count, rank)
 
-        index, rank = lax.fori_loop(0, _LANES - 1, skip, (block * _LANES, rank))
+        index, rank = lax.fori_loop(0, _MASKS - 1, skip, (block * _MASKS, rank))
         mask, row = _take(masks, index), jnp.zeros_like(rank)
         for step in (16, 8, 4, 2, 1):
             below = lax.population_count(mask & ((np.uint32(1) << (row + step)) - 1))
             row = jnp.where(below <= rank, row + step, row)
-        return block * _BLOCK + row * _LANES + index % _LANES
+        return (index // stride * 32 + row) * stride + index % stride
 
     def compact(
         leaves: tuple[Leaves, Leaves], masks: jax.Array, ends: jax.Array, first: jax.Array
-    ) -> tuple[jax.Array, ...]:
+    ) -> jax.Array:
         ranks = first + jnp.arange(read_capacity(layout), dtype=np.uint32)
-        positions = lax.optimization_barrier(jax.vmap(locate, (0, 0, None))(masks, ends, ranks))
-        return positions, *(_read(side, positions, layout) for side in leaves)
+        find = functools.partial(locate, ranks=ranks, stride=_stride(leaves[1]))
+        positions = lax.optimization_barrier(jax.vmap(find)(masks, ends))
+        words = (_read(side, positions, layout).astype(np.uint32) for side in leaves)
+        return jnp.stack([positions, *words], axis=-1)
 
     return per_shard(compact, layout)
 
@@ -120,49 +130,59 @@ def add_program(batch: Batch) -> Program:
 
 @_cached
 def _add_program(layout: Layout, windows: int) -> Program:
-    @jax.jit  # Traced once for all the leaves of a batch.
-    def add_one(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
-        if leaf.dtype == layout.word_dtype:
-            return _scatter_add(leaf.reshape(-1), positions, steps).reshape(leaf.shape)
-        return lax.platform_dependent(
-            leaf,
-            positions,
-            steps,
-            cpu=functools.partial(add_by_sweep, layout=layout, windows=windows),
-            default=functools.partial(add_by_scatter, layout=layout),
-        )
+    scatter = functools.partial(add_by_scatter, layout=layout)
+    sweep = functools.partial(add_by_sweep, layout=layout, windows=windows)
 
     def add(leaves: Leaves, positions: jax.Array, steps: jax.Array) -> Leaves:
-        return list(map(add_one, leaves, positions, steps))
+        if leaves[0].dtype == layout.word_dtype:
+            return scatter(leaves, positions, steps)
+        return lax.platform_dependent(leaves, positions, steps, cpu=sweep, default=scatter)
 
     return per_shard(add, layout, returns_leaves=True, donate=True)
 
 
 def add_by_scatter(
-    leaf: jax.Array, positions: jax.Array, steps: jax.Array, *, layout: Layout
-) -> jax.Array:
-    """The way for accelerators, where a bitcast costs nothing."""
-    return _values(_scatter_add(shard_words(leaf, layout).reshape(-1), positions, steps), layout)
+    leaves: Leaves, positions: jax.Array, steps: jax.Array, *, layout: Layout
+) -> Leaves:
+    """The way for words, and for any leaf on an accelerator, where a bitcast costs nothing."""
+
+    @jax.jit  # Traced once for all the leaves of a batch.
+    def add(leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> jax.Array:
+        words = _scatter_add(shard_words(leaf, layout).reshape(-1), positions, steps)
+        return words.reshape(leaf.shape) if leaf.dtype == words.dtype else _values(words, layout)
+
+    return list(map(add, leaves, positions, steps))
 
 
 def add_by_sweep(
-    leaf: jax.Array, positions: jax.Array, steps: jax.Array, *, layout: Layout, windows: int
-) -> jax.Array:
+    leaves: Leaves, positions: jax.Array, steps: jax.Array, *, layout: Layout, windows: int
+) -> Leaves:
     """The way for CPU, where a scatter through a bitcast copies, and one of floats rewrites NaNs.
 
-    An elementwise sum does neither, so this spreads the steps out, a window of the leaf at a time.
+    An elementwise sum does neither. So this spreads the steps out in a buffer of zeros, a window
+    of one leaf at a time, and takes them out again to reuse the buffer.
     """
     size = np.uint32(layout.shard_size // windows)
 
-    def add_window(window: jax.Array, leaf: jax.Array) -> jax.Array:
-        inside = jnp.minimum(positions - window * size, size)  # The earlier windows wrap.
-        dense = _scatter_add(jnp.zeros(int(size), steps.dtype), inside, steps)
-        spread = jnp.where((jnp.arange(windows, dtype=np.uint32) == window)[:, None], dense, 0)
-        return _values(shard_words(leaf, layout) + spread.reshape(layout.shard_shape), layout)
+    @jax.jit
+    def add(zeros: jax.Array, leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> _Pair:
+        def add_window(window: jax.Array, state: _Pair) -> _Pair:
+            zeros, leaf = state
+            inside = jnp.minimum(positions - window * size, size)  # The earlier windows wrap.
+            dense = _scatter_add(zeros, inside, steps)
+            spread = jnp.where((jnp.arange(windows, dtype=np.uint32) == window)[:, None], dense, 0)
+            words = shard_words(leaf, layout) + spread.reshape(layout.shard_shape)
+            return _scatter_add(dense, inside, -steps), _values(words, layout)
 
-    if windows == 1:
-        return add_window(jnp.uint32(0), leaf)
-    return lax.fori_loop(np.uint32(0), np.uint32(windows), add_window, leaf)
+        if windows == 1:
+            return add_window(jnp.uint32(0), (zeros, leaf))
+        return lax.fori_loop(np.uint32(0), np.uint32(windows), add_window, (zeros, leaf))
+
+    zeros, results = jnp.zeros(int(size), steps.dtype), []
+    for leaf, where, what in zip(leaves, positions, steps, strict=True):
+        zeros, result = add(zeros, leaf, where, what)
+        results.append(result)
+    return results
 
 
 @_cached

@@ -81,7 +81,7 @@ class Patch:
     def add_to(self, leaves: list[jax.Array]) -> list[jax.Array]:
         """The leaves after the changes. It donates them."""
         layout, add = self.batch.layout, kernels.add_program(self.batch)
-        capacity = kernels.write_capacity(layout)
+        capacity = kernels.write_capacity(layout, leaves[0].dtype)
         for changes, slots in rounds(self.counts, capacity):
             positions = self._table(self.positions[changes], slots, capacity, layout.shard_size)
             steps = self._table(self.steps[changes], slots, capacity, 0)

@@ -96,6 +96,9 @@ def merge_sparse_payloads(payloads: Iterable[TensorPayload]) -> TensorPayload:
             homes = [builder.add_values(np.asarray(group)) for group in groups]
             for item in items:
                 group, start = homes[item["value_group"]]
+                for kind, array in (("index", packed), ("value", groups[item["value_group"]])):
+                    if not 0 <= item[f"{kind}_start"] <= item[f"{kind}_end"] <= len(array):
+                        raise ValueError(f"{item['name']!r} has a {kind} range outside its payload")
                 moved = {key: item[key] + shift for key in ("index_start", "index_end")}
                 moved |= {key: item[key] + start for key in ("value_start", "value_end")}
                 builder.items.append({**item, **moved, "value_group": group})

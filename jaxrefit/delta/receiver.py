@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrefit.core.batches import Batch
-from jaxrefit.core.bits import Array, host_words
+from jaxrefit.core.bits import DTYPE_NAMES, Array, host_words
 from jaxrefit.core.digest import add_changes, combine, leaf_sums
 from jaxrefit.core.errors import CorruptError, PartialWriteError
 from jaxrefit.core.schema import Schema
@@ -77,8 +77,10 @@ class Receiver:
 
         self._consumable = [False] * len(self.leaves)
         if donate:
-            self._consumable = donatable(self.leaves, own_buffers=all(self.private))
-        self._donated = False
+            others = [x for x in self._flat.others if _is_plain_array(x)]
+            free = donatable([*self.leaves, *others], own_buffers=all(self.private))
+            self._consumable = free[: len(self.leaves)]
+        self._donate, self._donated = donate, False
 
     @property
     def is_abstract(self) -> bool:
@@ -102,7 +104,8 @@ class Receiver:
 
         ``warm`` runs every batch's programs, changed or not, so that none compiles later.
         """
-        with Spool(self._tree.scratch_bytes // 2) as spool:
+        # Once a route's earlier step has donated the weights, a full disk must not lose them.
+        with Spool(self._tree.scratch_bytes // 2, fall_back=self._donated) as spool:
             plan = _Plan(self.sums.copy())
             self._check_whole(plan, [tile for tile in tiles if tile.is_whole], anchor)
             self._check_sparse(plan, [tile for tile in tiles if not tile.is_whole], spool, warm)
@@ -120,6 +123,10 @@ class Receiver:
 
     def result(self) -> Any:
         """The leaves in the caller's kind of tree. A module is updated now."""
+        for i, leaf in enumerate(self.leaves):
+            # Donating a shared NumPy array later would overwrite the caller's without a word.
+            if isinstance(leaf, np.ndarray) and leaf is self._flat.leaves[i] and not self._donate:
+                self.leaves[i] = leaf.copy()
         return self._flat.rebuild(self.leaves)
 
     @contextlib.contextmanager
@@ -235,3 +242,9 @@ class Receiver:
     def _note_donation(self, indices: Sequence[int]) -> None:
         given = self._flat.leaves
         self._donated |= any(self._consumable[i] and self.leaves[i] is given[i] for i in indices)
+
+
+def _is_plain_array(value: Any) -> bool:
+    if isinstance(value, jax.Array):
+        return value.dtype in DTYPE_NAMES and not value.is_deleted()
+    return isinstance(value, np.ndarray)

@@ -1,6 +1,6 @@
 """A place to keep arrays until they are needed, in bounded memory."""
 
-import contextlib
+import math
 import tempfile
 from collections.abc import Callable
 from typing import IO, Self
@@ -11,10 +11,13 @@ from jaxrefit.core.errors import StoreError
 
 
 class Spool:
-    """Keeps ``budget`` bytes in memory, and the rest in an unlinked temporary file."""
+    """Keeps ``budget`` bytes in memory, and the rest in an unlinked temporary file.
 
-    def __init__(self, budget: int) -> None:
-        self._room = budget
+    With ``fall_back``, what the file cannot take stays in memory too.
+    """
+
+    def __init__(self, budget: float, *, fall_back: bool = False) -> None:
+        self._room, self._fall_back = budget, fall_back
         self._file: IO[bytes] | None = None
         self._end = 0
 
@@ -24,11 +27,15 @@ class Spool:
             self._room -= array.nbytes
             return lambda: array
         try:
-            file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            file = self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             file.seek(self._end)
-            file.write(np.ascontiguousarray(array).data)
-            file.flush()
+            left = np.ascontiguousarray(array).data.cast("B")
+            while left:
+                left = left[file.write(left) :]
         except OSError as error:
+            if self._fall_back:
+                self._room = math.inf
+                return lambda: array
             raise StoreError(
                 f"Could not spool {array.nbytes} bytes to {tempfile.gettempdir()}: {error}. "
                 "Free some space there, or set TMPDIR."
@@ -47,5 +54,4 @@ class Spool:
 
     def __exit__(self, *exception: object) -> None:
         if self._file is not None:
-            with contextlib.suppress(OSError):  # Closing retries a write that already failed.
-                self._file.close()
+            self._file.close()

@@ -164,7 +164,10 @@ class _BaselineView(Mapping[str, Array]):
             layout = self._layouts()[name]
             if not layout.nbytes:
                 return np.zeros(layout.shape, layout.dtype)
-            return self._tracker._baseline.value(name, layout)
+            value = self._tracker._baseline.value(name, layout)
+        if isinstance(value, np.ndarray):
+            value.flags.writeable = False  # It is a copy, so a write would be lost.
+        return value
 
     def __contains__(self, name: object) -> bool:
         return name in self._layouts()

@@ -21,6 +21,7 @@ class Chain:
         self._store = store
         self.name = store.name
         self._head: int | None = None
+        self._claim = b""
 
     def head(self) -> int | None:
         """The newest version, or None in an empty store."""
@@ -31,13 +32,15 @@ class Chain:
     def claim_epoch(self) -> int:
         last = self._highest("epochs")
         epoch = 0 if last is None else last + 1
-        claim = container.write("epoch", {"publisher": uuid.uuid4().hex})
-        while not self._commit(_key("epochs", epoch), claim):
+        self._claim = container.write("epoch", {"publisher": uuid.uuid4().hex})
+        while not self._commit(_key("epochs", epoch), self._claim):
             epoch += 1
         return epoch
 
     def is_superseded(self, epoch: int) -> bool:
-        return self._store.read(_key("epochs", epoch + 1)) is not None
+        """Whether a later epoch exists, or the claim is gone because the store was cleared."""
+        own, later = (self._store.read(_key("epochs", n)) for n in (epoch, epoch + 1))
+        return own != self._claim or later is not None
 
     def commit(self, version: int, manifest: bytes) -> bool:
         """Makes a version exist. Returns False if another manifest has its number."""
@@ -105,6 +108,11 @@ class Chain:
         return tiles
 
     def _commit(self, key: str, data: bytes) -> bool:
+        if created := self._create(key, data):
+            self._store.flush(key)
+        return created
+
+    def _create(self, key: str, data: bytes) -> bool:
         # A write that timed out may have landed, and a retried one may collide with itself.
         try:
             return self._store.create(key, data) or self._store.read(key) == data
@@ -121,7 +129,8 @@ class Chain:
     def _require(self, key: str) -> bytes:
         if (data := self._store.read(key)) is None:
             raise CorruptError(
-                f"{self._describe(key)} is missing. Publisher.anchor() gives a way around it."
+                f"{self._describe(key)} is missing. A later anchor gives a way around it: "
+                "publish again, and then call Publisher.anchor()."
             )
         return data
 

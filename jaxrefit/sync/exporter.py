@@ -12,7 +12,7 @@ from jaxrefit.core.batches import Batch
 from jaxrefit.core.bits import Array, jax_holds
 from jaxrefit.core.errors import InputError, MismatchError
 from jaxrefit.core.paths import Path, format_path
-from jaxrefit.core.sharding import layout_of
+from jaxrefit.core.sharding import concrete_layout, layout_of
 from jaxrefit.core.tree import Tree
 from jaxrefit.core.weights import flatten, has_modules
 from jaxrefit.sync.narrowing import Narrowing
@@ -75,6 +75,9 @@ class Exporter:
             state = treedef.unflatten(leaves)
             served = flatten(export(state if graph is None else nnx.merge(graph, state)))
             paths[:] = served.paths
+            for leaf, (path, *_) in zip(served.leaves, paths, strict=True):
+                if not isinstance(leaf, jax.Array):
+                    concrete_layout(leaf, path)
             return served.leaves
 
         # Only the compiler knows how the results are sharded on Auto axes.
@@ -124,5 +127,6 @@ def _check_inputs(weights: Any) -> None:
                 f"{format_path(path)}: export runs under jax.jit, which would turn this "
                 f"{leaf.dtype} into {jax.typeof(leaf).dtype}. Convert it first, or enable x64."
             )
-        if isinstance(leaf, jax.Array) and leaf.is_deleted():
-            layout_of(leaf, path)  # Raises the error for a donated array.
+        is_live = isinstance(leaf, jax.Array) and not leaf.is_deleted()
+        if not (is_live or isinstance(leaf, int | float)):  # jit also takes keys and numbers.
+            concrete_layout(leaf, path)

@@ -56,7 +56,8 @@ class Publisher:
         dtype: Narrows wider floating leaves to this, after ``export``. It may also map regular
             expressions to dtypes: the first one found in a leaf's dotted path decides, and a
             value of None keeps the leaf as it is.
-        export: A pure, jittable function from the trainer's weights to the served ones.
+        export: A jittable function from the trainer's weights to the served ones. As with
+            ``jax.jit``, whatever it closes over is frozen at the first call.
         codec: How the changes are coded.
         baseline: Where the last published weights are kept: ``"device"``, ``"host"``, or
             ``"mmap"`` for unlinked files in the temporary directory.
@@ -210,7 +211,7 @@ class Publisher:
             if (sums != encoder.sums[list(batch.indices)]).any():
                 raise InputError(
                     "The weights changed while publish() read them, or export is not "
-                    "deterministic. The next publish() writes whole weights."
+                    "deterministic. The version is committed; the next one will be whole weights."
                 )
 
     def _publish_anchor(self, tree: Tree, notes: dict[str, Any]) -> tuple[Manifest, int]:
@@ -286,7 +287,7 @@ class Publisher:
         if superseded:
             when = "" if committed is None else f" as this one committed version {committed}"
             raise SupersededError(
-                f"A newer publisher took over {self._chain.name}{when}. "
+                f"{self._chain.name} was cleared, or taken over by a newer publisher{when}. "
                 "Stop this trainer, or give it a store of its own."
             )
 

@@ -61,7 +61,7 @@ class Store:
         self.name = str(self._directory)
 
     def create(self, key: str, data: bytes) -> bool:
-        """Writes an object durably, unless one of that name exists. Returns whether it wrote."""
+        """Writes an object, unless one of that name exists. Returns whether it wrote."""
         with self._errors("write", key):
             if self._directory is not None:
                 self._directory.mkdir(parents=True, exist_ok=True)
@@ -69,11 +69,15 @@ class Store:
                 obstore.put(self._open(), key, data, mode="create", use_multipart=False)
             except exceptions.AlreadyExistsError:
                 return False
-            if self._directory is not None:  # obstore leaves a local file in the page cache.
+        return True
+
+    def flush(self, key: str) -> None:
+        """Makes an object durable. obstore leaves a local file in the page cache."""
+        if self._directory is not None:
+            with self._errors("flush", key):
                 file = self._directory / key
                 for path in (file, file.parent, self._directory):
                     _fsync(path)
-        return True
 
     def read(self, key: str) -> bytes | None:
         """An object's bytes, or None if there is no such object."""

@@ -65,11 +65,12 @@ def deleted():
         (lambda: np.broadcast_to(np.uint8(0), (2**16, 2**16)), "words in a shard"),
         (lambda: jax.device_put(X, sharding((2,)).with_memory_kind("pinned_host")), "pinned_host"),
         (lambda: {1.5: X}, None),
+        (lambda: {0: X, "a": X}, None),
         (deleted, "donated"),
     ],
 )
 def test_a_leaf_that_cannot_be_sent_is_an_error(leaf, reason):
-    with pytest.raises(jr.RefitError, match=rf"layer\.odd: .*{reason}" if reason else "1.5"):
+    with pytest.raises(jr.RefitError, match=rf"layer\.odd: .*{reason}" if reason else "keys"):
         jr.digest({"layer": {"odd": leaf()}})
 
 

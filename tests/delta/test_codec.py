@@ -15,7 +15,16 @@ import jaxrefit as jr
 from jaxrefit.delta import container, index
 from jaxrefit.delta.patch import Patch
 from jaxrefit.delta.tiles import Box, Tile
-from tests.support import Tied, assert_same_bits, history, noise, on_device, sharding, step
+from tests.support import (
+    Tied,
+    assert_same_bits,
+    history,
+    noise,
+    on_device,
+    sharding,
+    shared_with_numpy,
+    step,
+)
 
 OLD, NEW, NEWER = history(3)
 
@@ -176,3 +185,17 @@ def test_a_device_failure_without_donation_loses_nothing(data, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         jr.apply_delta(held, data)
     assert_same_bits(held, OLD)
+
+
+def test_a_jax_leaf_in_a_numpy_leafs_memory_is_not_written_through():
+    x = noise((64, 32))
+    old, new = dict(zip("ab", shared_with_numpy(x), strict=True)), {"a": step(x), "b": x}
+    assert_same_bits(jr.apply_delta(old, jr.encode_delta(old, new), donate=True), new)
+
+
+def test_donation_spares_a_cache_that_shares_a_weights_array():
+    x = noise((64, 32))
+    array = on_device(x)
+    model = nnx.Dict(w=nnx.Param(array), cache=nnx.Cache(array))
+    jr.apply_delta(model, jr.encode_delta({"w": x}, {"w": step(x)}), donate=True)
+    assert_same_bits([model.w[...], model.cache[...]], [step(x), x])

@@ -27,7 +27,7 @@ def program_and_arguments(name, layout):
     leaves = [layout.abstract()]
     words = [jax.ShapeDtypeStruct(layout.shape, np.uint16, sharding=layout.sharding)]
     masters = [jax.ShapeDtypeStruct(layout.shape, np.float32, sharding=layout.sharding)]
-    blocks, slots = layout.shard_size // 512, kernels.write_capacity(layout)
+    blocks, slots = layout.shard_size // 512, kernels.write_capacity(layout, layout.dtype)
     add = kernels.add_program(Batch(layout, (0,), layout.nbytes // 8))
     patch = table(1, slots), table(1, slots, dtype=np.uint16)
     found = table(1, blocks, 16), table(1, blocks), table()
@@ -73,10 +73,6 @@ def test_the_accelerators_way_to_add_is_exact():
     steps = (new.view(np.uint16) - old.view(np.uint16)).ravel()
     positions = np.append(np.flatnonzero(steps), old.size).astype(np.uint32)
     add = jax.jit(kernels.add_by_scatter, static_argnames="layout")
-    result = add(
-        on_device(old),
-        positions,
-        np.append(steps, steps.max())[positions],
-        layout=Layout(old.shape, BF16),
-    )
-    assert_same_bits(result, new)
+    steps = np.append(steps, steps.max())[positions]
+    result = add([on_device(old)], positions[None], steps[None], layout=Layout(old.shape, BF16))
+    assert_same_bits(result, [new])

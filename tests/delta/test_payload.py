@@ -18,6 +18,9 @@ def info(locations, name="w", dtype=np.int16, tensor=TENSOR):
     return name, tensor, np.array(locations), np.arange(len(locations)).astype(dtype), "xor"
 
 
+PACKED, (VALUES,), ITEMS = delta.encode_sparse_infos([info([1, 5])])
+
+
 def decode(payload):
     packed, groups, items = payload
     return [
@@ -134,6 +137,7 @@ def test_the_integer_view_has_the_same_bits(name):
         (delta.encode_sparse_infos, [("w", TENSOR, [1, 2], [1], "xor")], "one value each"),
         (delta.encode_sparse_infos, [("w", TENSOR)], "expected .name, tensor"),
         (delta.merge_sparse_payloads, [(np.zeros(1), (), [])], "uint8"),
+        (delta.merge_sparse_payloads, [(PACKED, (VALUES[:1],), ITEMS)], "value range outside"),
     ],
 )
 def test_bad_input_is_a_refit_error_and_a_value_error(function, argument, message):

@@ -131,3 +131,26 @@ def test_a_leaf_above_2_to_the_31_elements(shape):
     result = np.asarray(jr.apply_delta(held, jr.encode_delta(held, new), donate=True)).reshape(-1)
     assert np.flatnonzero(result).tolist() == positions
     assert result[positions].tolist() == [1, -2, 3, -4]
+
+
+def test_the_callers_strict_settings_and_default_device_do_not_matter():
+    old = [noise((40, 24)), noise((40, 24), seed=1)]
+    new, held = step(old, 0.1), on_device(old)
+    with jax.default_device(jax.devices()[1]):
+        held[1] = on_device(old[1])
+    with (
+        jax.default_device(jax.devices()[2]),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.debug_nans(True),
+    ):
+        result = jr.apply_delta(held, jr.encode_delta(held, new), donate=True)
+    assert_same_bits(result, new)
+    assert [leaf.device for leaf in result] == jax.devices()[:2]
+
+
+def test_a_64_bit_jax_base_meets_numpy_with_x64_off():
+    old = noise((9,), np.float64)
+    with jax.enable_x64(True):
+        held = on_device(old)
+    assert_same_bits(jr.apply_delta(held, jr.encode_delta(held, step(old, 0.3))), step(old, 0.3))

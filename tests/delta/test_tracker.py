@@ -48,7 +48,7 @@ def test_a_receiver_follows(tracker, encoding):
     }
 
     def named(tensors):
-        return [*tensors.items()][1:] + [("w", on_device(tensors["w"], sharding((4, 2), "y", "x")))]
+        return {**tensors, "w": on_device(tensors["w"], sharding((4, 2), "y", "x"))}.items()
 
     tracker.snapshot_baseline(named(held))
     for density in (0.02, 1, 0, 0.4):

@@ -90,6 +90,7 @@ def test_bad_options_are_refused(tmp_path, options, message):
         jr.Publisher(tmp_path, **options).publish({"w": np.zeros(2, np.float64)})
 
 
-def test_an_export_that_returns_nothing_is_refused(tmp_path):
-    with pytest.raises(jr.RefitError, match="at least one array"):
-        jr.Publisher(tmp_path, export=lambda tree: None).publish(jax.numpy.zeros(2))
+@pytest.mark.parametrize(("result", "message"), [(None, "at least one"), ({"a": "x"}, "a: .*str")])
+def test_an_export_that_returns_no_arrays_is_refused(tmp_path, result, message):
+    with pytest.raises(jr.RefitError, match=message):
+        jr.Publisher(tmp_path, export=lambda tree: result).publish(jax.numpy.zeros(2))

@@ -1,10 +1,12 @@
 """Failed writes, damaged objects, rival publishers and devices that go wrong."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 
 import jax
+import numpy as np
 import pytest
 from obstore.store import MemoryStore
 
@@ -234,3 +236,30 @@ def test_large_updates_spool_to_disk_and_a_full_disk_loses_nothing(tmp_path, mon
     for weights in (new, step(new)):
         pub.publish(weights)
     assert_same_bits(jr.Subscriber(tmp_path).pull(abstract(old)), step(new))
+
+
+def test_a_disk_that_fills_after_a_donation_loses_nothing(tmp_path, monkeypatch):
+    states = [noise((1024, 1024), "uint16")]
+    states += [step(states[0], 1e-5)] * 2
+    states[2] = states[1] + (np.arange(1024) < 200).astype("uint16")[:, None]
+    pub = jr.Publisher(tmp_path)
+    for state in states:
+        pub.publish(state)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert_pull_refused(tmp_path, states[1], "Could not spool")
+    assert_same_bits(jr.Subscriber(tmp_path).pull(on_device(states[0]), donate=True), states[2])
+
+
+def test_a_write_that_cannot_be_flushed_is_not_called_durable(tmp_path, monkeypatch):
+    pub = published(tmp_path, 1)
+    with monkeypatch.context() as patch, pytest.raises(jr.RefitError, match="Could not flush"):
+        patch.setattr(os, "fsync", lambda descriptor: os.close(-1))
+        pub.publish(STATES[1])
+    assert pub.publish(STATES[2]).version == 1
+
+
+def test_a_publisher_notices_that_its_store_was_cleared(tmp_path):
+    pub = published(tmp_path / "store", 1)
+    shutil.rmtree(tmp_path / "store")
+    with pytest.raises(jr.SupersededError, match="was cleared"):
+        pub.publish(STATES[1])

@@ -24,6 +24,7 @@ from tests.support import (
     noise,
     on_device,
     sharding,
+    shared_with_numpy,
     step,
 )
 
@@ -118,10 +119,8 @@ def test_an_anchor_wins_when_the_deltas_are_larger(tmp_path, parts_read):
 def test_weights_that_change_behind_a_subscriber_are_noticed(tmp_path):
     pub, sub = jr.Publisher(tmp_path), jr.Subscriber(tmp_path)
     pub.publish(STATES[0])
-    memory = np.zeros(4096 + 64, np.uint8)  # Aligned, so that the CPU backend shares it.
-    shared = memory[-memory.ctypes.data % 64 :][:4096].view(BF16).reshape(64, 32)
-    shared[...] = STATES[0]["embed"]
-    held = sub.pull({**copy.deepcopy(STATES[0]), "embed": jax.device_put(shared)})
+    memory, embed = shared_with_numpy(STATES[0]["embed"])
+    held = sub.pull({**copy.deepcopy(STATES[0]), "embed": embed})
     memory[...] = 0
     assert not np.asarray(held["embed"]).view(np.uint16).any()
     pub.publish(STATES[1])
@@ -264,3 +263,27 @@ def test_closed_ends_are_refused(tmp_path):
     for call in (pub.publish, sub.pull):
         with pytest.raises(jr.RefitError, match="is closed"):
             call(STATES[0])
+
+
+def test_a_module_may_hold_bare_arrays_in_tuples_and_share_them(tmp_path):
+    class Rotary(nnx.Module):
+        def __init__(self, seed):
+            table = on_device(noise((8, 4), seed=0) if seed == 0 else step(noise((8, 4)), 0.2))
+            self.a = self.b = table
+            self.c = self.d = nnx.data((table, nnx.Param(table), {"x": -table}))
+
+    pub, server = jr.Publisher(tmp_path), Rotary(0)
+    for seed in (0, 1):
+        pub.publish(Rotary(seed))
+        jr.Subscriber(tmp_path).pull(server, donate=True)
+    assert_same_bits(nnx.state(server), nnx.state(Rotary(1)))
+    assert jr.digest(server) == jr.digest(nnx.state(server))
+
+
+def test_a_later_donation_spares_the_numpy_weights_first_given(tmp_path):
+    pub, sub = jr.Publisher(tmp_path), jr.Subscriber(tmp_path)
+    reference = copy.deepcopy(STATES[0])
+    pub.publish(STATES[0])
+    held = sub.pull(reference)
+    pub.publish(STATES[1])
+    assert_same_bits([sub.pull(held, donate=True), reference], [STATES[1], STATES[0]])
