@@ -207,9 +207,9 @@ class Program:
 
     def __call__(self, leaves: Any, *tables: Any) -> Any:
         with own_context(self.layout):
-            return self.jitted(leaves, tuple(map(self.place, tables)))
+            return self.jitted(leaves, tuple(map(self._place, tables)))
 
-    def place(self, table: Array) -> Array:
+    def _place(self, table: Array) -> Array:
         """A table, with each row on the devices of its shard."""
         if self.table_sharding is None or isinstance(table, jax.Array):
             return table

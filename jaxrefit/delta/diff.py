@@ -1,6 +1,5 @@
 """Finds the words that differ between two states of a batch, on the devices that hold it."""
 
-import functools
 from collections.abc import Iterator
 
 import jax
@@ -8,7 +7,6 @@ import numpy as np
 
 from jaxrefit.core import bits
 from jaxrefit.core.batches import Batch
-from jaxrefit.core.sharding import Layout, own_context
 from jaxrefit.delta import kernels
 from jaxrefit.delta.patch import Patch, rounds
 
@@ -51,10 +49,9 @@ class Diff:
         layout = self._batch.layout
         compact = kernels.compact_program(layout)
         plan = list(rounds(counts, capacity))
-        tables = [
-            compact(self._leaves, self._masks, self._ends, _first(layout, first + n * capacity))
-            for n in range(len(plan))
-        ]
+        firsts = [kernels.constant(layout, first + n * capacity) for n in range(len(plan))]
+        members = kernels.members(self._batch)
+        tables = [compact(self._leaves, self._masks, self._ends, n, *members) for n in firsts]
         found = np.empty((counts.sum(), 3), np.uint32)
         for (changes, slots), table in zip(plan, tables, strict=True):
             found[changes] = np.asarray(table).reshape(-1, 3).take(slots, axis=0)
@@ -62,10 +59,3 @@ class Diff:
         lanes = np.repeat(np.arange(counts.size) << 32, counts.ravel())
         order = np.argsort(lanes | positions)
         return Patch(self._batch, counts, positions[order], (new - old)[order]), old[order]
-
-
-@functools.lru_cache(maxsize=1024)
-def _first(layout: Layout, rank: int) -> bits.Array:
-    """The table that starts a round. Keeping it saves a transfer to every device."""
-    with own_context(layout):
-        return kernels.compact_program(layout).place(np.full(layout.shards, rank, np.uint32))

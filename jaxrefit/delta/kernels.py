@@ -6,6 +6,7 @@ many *rounds* as they need, so a layout compiles once however the density varies
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax import lax
 
 from jaxrefit.core import bits
 from jaxrefit.core.batches import Batch
-from jaxrefit.core.sharding import Layout, Program, per_shard, shard_words
+from jaxrefit.core.sharding import Layout, Program, own_context, per_shard, shard_words
 
 Leaves = list[jax.Array]
 _Pair = tuple[jax.Array, jax.Array]
@@ -38,6 +39,22 @@ def write_capacity(layout: Layout, dtype: np.dtype) -> int:
 
 def _capacity(layout: Layout, share: int) -> int:
     return min(layout.shard_size, max(layout.shard_size // share, 128), 2**29 // share)
+
+
+@functools.lru_cache(maxsize=2**14)
+def constant(layout: Layout, value: int) -> jax.Array:
+    """A table of one number. Keeping it saves a transfer to every device."""
+    table, sharding = np.full(layout.shards, value, np.uint32), read_program(layout).table_sharding
+    with own_context(layout):
+        return jax.device_put(table, sharding)
+
+
+def members(batch: Batch) -> Leaves:
+    """Each leaf's row in a table, as the last arguments of a program.
+
+    Were they built in, each leaf would need a kernel of its own, at thrice the time to compile.
+    """
+    return [constant(batch.layout, member) for member in range(len(batch.indices))]
 
 
 def _stride(new: Leaves) -> int:
@@ -71,7 +88,7 @@ def mask_program(layout: Layout) -> Program:
 
 @_cached
 def compact_program(layout: Layout) -> Program:
-    """``(old, new), masks, ends, first`` -> one round of changes, from change number ``first``.
+    """``(old, new), masks, ends, first, *members`` -> a round, from change number ``first``.
 
     It is ``[leaves, capacity, 3]``: each position, old word and new word. Slots past a leaf's
     last change hold rubbish, and positions within a block may be out of order.
@@ -98,12 +115,17 @@ def compact_program(layout: Layout) -> Program:
         return (index // stride * 32 + row) * stride + index % stride
 
     def compact(
-        leaves: tuple[Leaves, Leaves], masks: jax.Array, ends: jax.Array, first: jax.Array
+        leaves: tuple[Leaves, Leaves],
+        masks: jax.Array,
+        ends: jax.Array,
+        first: jax.Array,
+        *members: jax.Array,
     ) -> jax.Array:
         ranks = first + jnp.arange(read_capacity(layout), dtype=np.uint32)
         find = functools.partial(locate, ranks=ranks, stride=_stride(leaves[1]))
         positions = lax.optimization_barrier(jax.vmap(find)(masks, ends))
-        words = (_read(side, positions, layout).astype(np.uint32) for side in leaves)
+        rows = _rows(positions, members)
+        words = (_read(side, rows, layout).astype(np.uint32) for side in leaves)
         return jnp.stack([positions, *words], axis=-1)
 
     return per_shard(compact, layout)
@@ -111,18 +133,18 @@ def compact_program(layout: Layout) -> Program:
 
 @_cached
 def read_program(layout: Layout) -> Program:
-    """``leaves, positions [leaves, capacity]`` -> the words there."""
+    """``leaves, positions [leaves, capacity], *members`` -> the words there."""
 
-    def read(leaves: Leaves, positions: jax.Array) -> jax.Array:
-        return _read(leaves, positions, layout)
+    def read(leaves: Leaves, positions: jax.Array, *members: jax.Array) -> jax.Array:
+        return _read(leaves, _rows(positions, members), layout)
 
     return per_shard(read, layout)
 
 
 def add_program(batch: Batch) -> Program:
-    """``leaves, positions, steps`` -> the leaves with each step added to its word. It donates.
+    """``leaves, positions, steps, *members`` -> the leaves with each step added to its word.
 
-    The leaves may be words or values. A position past the shard's end is padding.
+    It donates them, and they may be words or values. A position past the shard's end is padding.
     """
     windows = 1 << (math.ceil(batch.layout.nbytes / batch.budget) - 1).bit_length()
     return _add_program(batch.layout, math.gcd(min(windows, 16), batch.layout.shard_size))
@@ -133,17 +155,16 @@ def _add_program(layout: Layout, windows: int) -> Program:
     scatter = functools.partial(add_by_scatter, layout=layout)
     sweep = functools.partial(add_by_sweep, layout=layout, windows=windows)
 
-    def add(leaves: Leaves, positions: jax.Array, steps: jax.Array) -> Leaves:
+    def add(leaves: Leaves, positions: jax.Array, steps: jax.Array, *members: jax.Array) -> Leaves:
+        rows = _rows(positions, members), _rows(steps, members)
         if leaves[0].dtype == layout.word_dtype:
-            return scatter(leaves, positions, steps)
-        return lax.platform_dependent(leaves, positions, steps, cpu=sweep, default=scatter)
+            return scatter(leaves, *rows)
+        return lax.platform_dependent(leaves, *rows, cpu=sweep, default=scatter)
 
     return per_shard(add, layout, returns_leaves=True, donate=True)
 
 
-def add_by_scatter(
-    leaves: Leaves, positions: jax.Array, steps: jax.Array, *, layout: Layout
-) -> Leaves:
+def add_by_scatter(leaves: Leaves, positions: Leaves, steps: Leaves, *, layout: Layout) -> Leaves:
     """The way for words, and for any leaf on an accelerator, where a bitcast costs nothing."""
 
     @jax.jit  # Traced once for all the leaves of a batch.
@@ -155,33 +176,37 @@ def add_by_scatter(
 
 
 def add_by_sweep(
-    leaves: Leaves, positions: jax.Array, steps: jax.Array, *, layout: Layout, windows: int
+    leaves: Leaves, positions: Leaves, steps: Leaves, *, layout: Layout, windows: int
 ) -> Leaves:
     """The way for CPU, where a scatter through a bitcast copies, and one of floats rewrites NaNs.
 
-    An elementwise sum does neither. So this spreads the steps out in a buffer of zeros, a window
-    of one leaf at a time, and takes them out again to reuse the buffer.
+    An elementwise sum does neither. So this spreads the steps out in a buffer of zeros, which small
+    leaves hand on to each other, and which is only one window of a large leaf.
     """
     size = np.uint32(layout.shard_size // windows)
+    zeros = jnp.zeros(int(size), layout.word_dtype)
 
     @jax.jit
-    def add(zeros: jax.Array, leaf: jax.Array, positions: jax.Array, steps: jax.Array) -> _Pair:
-        def add_window(window: jax.Array, state: _Pair) -> _Pair:
-            zeros, leaf = state
-            inside = jnp.minimum(positions - window * size, size)  # The earlier windows wrap.
-            dense = _scatter_add(zeros, inside, steps)
-            spread = jnp.where((jnp.arange(windows, dtype=np.uint32) == window)[:, None], dense, 0)
-            words = shard_words(leaf, layout) + spread.reshape(layout.shard_shape)
-            return _scatter_add(dense, inside, -steps), _values(words, layout)
+    def add_whole(zeros: jax.Array, leaf: jax.Array, where: jax.Array, what: jax.Array) -> _Pair:
+        dense = _scatter_add(zeros, where, what)
+        words = shard_words(leaf, layout) + dense.reshape(layout.shard_shape)
+        return _scatter_add(dense, where, -what), _values(words, layout)
 
-        if windows == 1:
-            return add_window(jnp.uint32(0), (zeros, leaf))
-        return lax.fori_loop(np.uint32(0), np.uint32(windows), add_window, (zeros, leaf))
+    def add_window(
+        where: jax.Array, what: jax.Array, window: jax.Array, leaf: jax.Array
+    ) -> jax.Array:
+        dense = _scatter_add(zeros, jnp.minimum(where - window * size, size), what)  # It may wrap.
+        spread = jnp.where((jnp.arange(windows, dtype=np.uint32) == window)[:, None], dense, 0)
+        return _values(shard_words(leaf, layout) + spread.reshape(layout.shard_shape), layout)
 
-    zeros, results = jnp.zeros(int(size), steps.dtype), []
+    results = []
     for leaf, where, what in zip(leaves, positions, steps, strict=True):
-        zeros, result = add(zeros, leaf, where, what)
-        results.append(result)
+        if windows == 1:
+            zeros, leaf = add_whole(zeros, leaf, where, what)
+        else:
+            body = functools.partial(add_window, where, what)
+            leaf = lax.fori_loop(np.uint32(0), np.uint32(windows), body, leaf)
+        results.append(leaf)
     return results
 
 
@@ -209,7 +234,11 @@ def _values(words: jax.Array, layout: Layout) -> jax.Array:
     return bits.from_words(words.reshape(layout.shard_shape), layout.local_shape, layout.dtype)
 
 
-def _read(leaves: Leaves, positions: jax.Array, layout: Layout) -> jax.Array:
+def _rows(table: jax.Array, members: Sequence[jax.Array]) -> Leaves:
+    return [lax.dynamic_index_in_dim(table, member, keepdims=False) for member in members]
+
+
+def _read(leaves: Leaves, positions: Leaves, layout: Layout) -> jax.Array:
     flat = (shard_words(leaf, layout).reshape(-1) for leaf in leaves)
     return jnp.stack(list(map(_take, flat, positions)))
 

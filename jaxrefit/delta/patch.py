@@ -75,7 +75,8 @@ class Patch:
         words, capacity = np.empty_like(self.steps), kernels.read_capacity(layout)
         for changes, slots in rounds(self.counts, capacity):
             positions = self._table(self.positions[changes], slots, capacity, 0)
-            words[changes] = np.asarray(kernels.read_program(layout)(leaves, positions)).take(slots)
+            table = kernels.read_program(layout)(leaves, positions, *kernels.members(self.batch))
+            words[changes] = np.asarray(table).take(slots)
         return words
 
     def add_to(self, leaves: list[jax.Array]) -> list[jax.Array]:
@@ -85,7 +86,9 @@ class Patch:
         for changes, slots in rounds(self.counts, capacity):
             positions = self._table(self.positions[changes], slots, capacity, layout.shard_size)
             steps = self._table(self.steps[changes], slots, capacity, 0)
-            leaves = jax.block_until_ready(add(leaves, positions, steps))
+            leaves = jax.block_until_ready(
+                add(leaves, positions, steps, *kernels.members(self.batch))
+            )
         return leaves
 
     def read_host(self, words: Sequence[np.ndarray]) -> np.ndarray:

@@ -29,12 +29,16 @@ def program_and_arguments(name, layout):
     masters = [jax.ShapeDtypeStruct(layout.shape, np.float32, sharding=layout.sharding)]
     blocks, slots = layout.shard_size // 512, kernels.write_capacity(layout, layout.dtype)
     add = kernels.add_program(Batch(layout, (0,), layout.nbytes // 8))
-    patch = table(1, slots), table(1, slots, dtype=np.uint16)
-    found = table(1, blocks, 16), table(1, blocks), table()
+    patch = table(1, slots), table(1, slots, dtype=np.uint16), table()
+    found = table(1, blocks, 16), table(1, blocks), table(), table()
     return {
         "mask": (kernels.mask_program(layout), (words, masters), ()),
         "compact": (kernels.compact_program(layout), (words, masters), found),
-        "read": (kernels.read_program(layout), leaves, (table(1, kernels.read_capacity(layout)),)),
+        "read": (
+            kernels.read_program(layout),
+            leaves,
+            (table(1, kernels.read_capacity(layout)), table()),
+        ),
         "add": (add, leaves, patch),
         "add words": (add, words, patch),
         "words": (kernels.words_program(layout), masters, ()),
