@@ -1,0 +1,104 @@
+"""Stored formats: the golden files still open, and docs/format.md is enough to read them.
+
+The files in golden/ were written from ``state(0)``, ``state(1)`` and ``state(2)`` on a 2 x 2 mesh.
+Every release must open them, so they are never written again.
+"""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import xxhash
+
+import jaxrefit as jr
+from tests import spec_reader
+from tests.support import BF16, abstract, assert_same_bits, on_device, sharding
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def state(n):
+    index = np.arange(32 * 48).reshape(32, 48)
+    bits = index * 40503 % 2**16 + (index % 301 == 7) * n - (index % 97 == 0) * 300 * n
+    return {
+        "a.b": np.array([1.5, -0.0, 1e300 * n]),
+        "empty": np.zeros((0, 2), np.float32),
+        "flags": np.arange(400) % 2 == n % 2,
+        "layers": [bits.astype(np.uint16).view(BF16), (bits * 3).astype(np.uint16).view(BF16)],
+        "step": np.array(n, np.int32),
+    }
+
+
+def sharded(n):
+    return {**state(n), "layers": on_device(state(n)["layers"], sharding((2, 2), "x", "y"))}
+
+
+def write(folder):
+    pub = jr.Publisher(folder / "store-1", anchor_every=2)
+    for n in range(3):
+        pub.publish(sharded(n), metadata={"step": n})
+    (folder / "delta-1.safetensors").write_bytes(jr.encode_delta(sharded(0), sharded(1)))
+
+
+@pytest.fixture(params=["golden", "fresh"])
+def folder(request, tmp_path):
+    if request.param == "golden":
+        return GOLDEN
+    write(tmp_path)
+    return tmp_path
+
+
+def test_the_golden_delta_applies():
+    assert_same_bits(
+        jr.apply_delta(state(0), (GOLDEN / "delta-1.safetensors").read_bytes()), state(1)
+    )
+
+
+@pytest.mark.parametrize("version", [0, 1, 2])
+def test_the_golden_store_gives_every_version(version):
+    sub = jr.Subscriber(GOLDEN / "store-1")
+    for held in (abstract(state(0)), state(max(version - 1, 0))):
+        assert_same_bits(sub.pull(held, version=version), state(version))
+        assert sub.metadata == {"step": version}
+
+
+def test_a_delta_reads_as_documented(folder):
+    index, data = spec_reader.open_container((folder / "delta-1.safetensors").read_bytes(), "delta")
+    assert {tile[0] for tile in index["tiles"]} == {"fast", "planes", "raw"}
+    arrays = jax.tree.leaves(state(0))
+    assert spec_reader.digest(index["leaves"], arrays) == index["base"]
+    spec_reader.apply_tiles(index, data, arrays)
+    assert_same_bits(arrays, jax.tree.leaves(state(1)))
+    assert spec_reader.digest(index["leaves"], arrays) == index["digest"]
+
+
+def test_a_store_reads_as_documented(folder):
+    store = folder / "store-1"
+
+    def apply_parts(parts, arrays):
+        for name, size, checksum, head_size, head_checksum in parts:
+            file = (store / "parts" / name).read_bytes()
+            index, data = spec_reader.open_container(file, "part")
+            assert (len(file), file[-16:].hex(), file[head_size:-16]) == (size, checksum, data)
+            assert xxhash.xxh3_64_hexdigest(file[:head_size]) == head_checksum
+            spec_reader.apply_tiles(index, data, arrays)
+        return arrays
+
+    parent = arrays = None
+    for n in range(3):
+        file = (store / f"versions/{n:012d}.safetensors").read_bytes()
+        index, _ = spec_reader.open_container(file, "version")
+        assert (index["version"], index["epoch"], index["parent"]) == (n, 0, parent)
+        arrays = apply_parts(
+            index["parts"], arrays if index["base"] else spec_reader.blank(index["leaves"])
+        )
+        assert_same_bits(arrays, jax.tree.leaves(state(n)))
+        assert spec_reader.digest(index["leaves"], arrays) == index["digest"]
+        parent = file[-16:].hex()
+
+    anchor, _ = spec_reader.open_container(
+        (store / f"anchors/{2:012d}.safetensors").read_bytes(), "anchor"
+    )
+    assert anchor["manifest"] == parent
+    assert_same_bits(apply_parts(anchor["parts"], spec_reader.blank(index["leaves"])), arrays)
