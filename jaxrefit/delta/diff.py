@@ -13,7 +13,7 @@ from jaxrefit.delta.patch import Patch, rounds
 
 def chunk_size(budget: int) -> int:
     """How many changes the host handles at once, within about ``budget`` bytes of scratch."""
-    return min(budget // 128, 2**21)
+    return min(budget // 256, 2**21)
 
 
 class Diff:

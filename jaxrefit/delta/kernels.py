@@ -146,7 +146,7 @@ def add_program(batch: Batch) -> Program:
 
     It donates them, and they may be words or values. A position past the shard's end is padding.
     """
-    windows = 1 << (math.ceil(batch.layout.nbytes / batch.budget) - 1).bit_length()
+    windows = 1 << (math.ceil(2 * batch.layout.nbytes / batch.budget) - 1).bit_length()
     return _add_program(batch.layout, math.gcd(min(windows, 16), batch.layout.shard_size))
 
 

@@ -105,7 +105,7 @@ class Receiver:
         ``warm`` runs every batch's programs, changed or not, so that none compiles later.
         """
         # Once a route's earlier step has donated the weights, a full disk must not lose them.
-        with Spool(self._tree.scratch_bytes // 2, fall_back=self._donated) as spool:
+        with Spool(self._tree.scratch_bytes // 4, fall_back=self._donated) as spool:
             plan = _Plan(self.sums.copy())
             self._check_whole(plan, [tile for tile in tiles if tile.is_whole], anchor)
             self._check_sparse(plan, [tile for tile in tiles if not tile.is_whole], spool, warm)

@@ -168,7 +168,7 @@ class Publisher:
         """Returns None if the number is taken, by an attempt that failed and yet landed."""
         schema, version = last.manifest.schema, last.manifest.version + 1
         tree = tree.aligned(schema, f"version {last.manifest.version}")
-        with Spool(tree.scratch_bytes // 2) as spool:
+        with Spool(tree.scratch_bytes // 4) as spool:
             encoder = Encoder(
                 lambda batch: last.baseline.load(batch.indices, batch.layout),
                 last.sums,
@@ -250,7 +250,7 @@ class Publisher:
 
     def _write_parts(self, version: int, tiles: Iterator[Tile], tree: Tree) -> tuple[Part, ...]:
         return self._chain.write_parts(
-            version, tiles, min(max(tree.scratch_bytes // 4, 2**20), 2**26)
+            version, tiles, min(max(tree.scratch_bytes // 8, 2**20), 2**26)
         )
 
     def _commit(self, manifest: Manifest) -> tuple[Manifest, int] | None:

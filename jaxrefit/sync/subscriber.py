@@ -123,7 +123,7 @@ class Subscriber:
             allow_abstract=True,
             known=self._known_sums,
         )
-        with Spool(min(target.schema.nbytes // 32, 2**29)) as spool:
+        with Spool(min(target.schema.nbytes // 64, 2**29)) as spool:
             route = self._fetch(target, receiver.digest, spool)
             self._returned = {}
             with receiver.guard():
