@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import jaxrefit as jr
 
-_RECIPE_MODULES = ("huggingface_hub", "optax", "pydantic", "tokenizers", "yaml")
+_RECIPE_MODULES = ("huggingface_hub", "optax", "pydantic", "safetensors", "tokenizers", "yaml")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

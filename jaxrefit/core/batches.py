@@ -34,7 +34,10 @@ def scratch_bytes(layouts: Sequence[Layout]) -> int:
 
 
 def make_batches(layouts: Sequence[Layout]) -> list[Batch]:
-    """Batches every leaf that has elements. Batches of one layout are adjacent."""
+    """Batches every leaf that has elements, up to two units of scratch memory at a time.
+
+    Batches of one layout are adjacent.
+    """
     groups = defaultdict(list)
     for index, layout in enumerate(layouts):
         if layout.nbytes:
@@ -42,7 +45,7 @@ def make_batches(layouts: Sequence[Layout]) -> list[Batch]:
     budget = scratch_bytes(layouts)
     batches = []
     for layout, indices in groups.items():
-        size = _batch_size(len(indices), min(max(budget // layout.nbytes, 1), _MAX_LEAVES))
+        size = _batch_size(len(indices), min(max(2 * budget // layout.nbytes, 1), _MAX_LEAVES))
         for start in range(0, len(indices), size):
             batches.append(Batch(layout, tuple(indices[start : start + size]), budget))
     return batches
