@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from .decoder import Decoder, DecoderConfig
 
 _DIMENSIONS = {
-    "embed": ("vocab", "hidden"),
+    "embed": ("vocab", "embed"),
     "head": ("hidden", "vocab"),
     "q_proj": ("hidden", "heads"),
     "k_proj": ("hidden", "heads"),
@@ -42,6 +42,8 @@ def abstract_decoder(config: DecoderConfig, mesh: Mesh, dtype: DTypeLike = jnp.f
         "mlp": _if_even(config.intermediate_size, model_axes, mesh),
         "vocab": _if_even(config.vocab_size, model_axes, mesh),
     }
+    # XLA cannot partition the lookup's gradient when the table is split both ways.
+    axes["embed"] = None if axes["vocab"] else axes["hidden"]
     model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
     for path, variable in nnx.to_flat_state(nnx.state(model)):
         spec = PartitionSpec(*(axes[dimension] for dimension in _DIMENSIONS[str(path[-2])]))
