@@ -57,6 +57,11 @@ def host_words(array: np.ndarray) -> np.ndarray:
     return words & ((1 << width) - 1) if width < 8 else words
 
 
+def host_values(words: np.ndarray, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """The inverse of ``host_words``, as a view."""
+    return words.view(dtype).reshape(shape)
+
+
 def to_words(array: jax.Array) -> jax.Array:
     """The words of a JAX array."""
     dtype = array.dtype

@@ -284,7 +284,7 @@ def to_device(leaves: Sequence[Array], layout: Layout) -> list[jax.Array]:
 
 def from_shards(shards: Sequence[np.ndarray], layout: Layout) -> Array:
     """The leaf with these words in its shards. It takes ownership of them."""
-    values = [words.view(layout.dtype).reshape(layout.local_shape) for words in shards]
+    values = [bits.host_values(words, layout.local_shape, layout.dtype) for words in shards]
     if layout.on_host:
         return values[0]
 

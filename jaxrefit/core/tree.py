@@ -52,10 +52,9 @@ class Tree:
         if np.array_equal(numbers, np.arange(len(numbers))):
             return self
         _, first = np.unique(numbers, return_index=True)
-        for copy in np.flatnonzero(first[numbers] != np.arange(len(numbers))):
-            tied = " and ".join(
-                format_path(self.paths[int(i)][0]) for i in (first[numbers[copy]], copy)
-            )
+        if len(first) < len(numbers):
+            copies = np.flatnonzero(numbers == np.bincount(numbers).argmax()).tolist()
+            tied = " and ".join(format_path(self.paths[i][0]) for i in copies)
             raise MismatchError(
                 f"{tied}: tied in {source}, but separate in the others. Tie both or neither."
             )

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrefit.core.bits import Array, host_words
+from jaxrefit.core.bits import Array, host_values, host_words
 from jaxrefit.core.errors import StoreError
 from jaxrefit.core.sharding import Layout, host_zeros, to_device
 from jaxrefit.delta import kernels
@@ -34,10 +34,10 @@ class Baseline(abc.ABC):
 
     def value(self, key: Hashable, layout: Layout) -> Array:
         """A copy of one leaf, in its own dtype."""
-        words = self.load([key], layout)
-        if layout.on_host:
-            return np.array(words[0]).view(layout.dtype).reshape(layout.shape)
-        return jax.block_until_ready(kernels.values_program(layout)(words))[0]
+        words = self.words[key]
+        if layout.on_host or isinstance(words, np.ndarray):
+            return host_values(np.array(words), layout.shape, layout.dtype)
+        return jax.block_until_ready(kernels.values_program(layout)(self.load([key], layout)))[0]
 
     @abc.abstractmethod
     def store(self, keys: Keys, layout: Layout, leaves: Sequence[Array]) -> None:
@@ -102,9 +102,6 @@ class HostBaseline(Baseline):
 
     def add(self, keys: Keys, patch: Patch) -> None:
         patch.add_to_host([self.words[key] for key in keys])
-
-    def value(self, key: Hashable, layout: Layout) -> Array:
-        return np.array(self.words[key]).view(layout.dtype).reshape(layout.shape)
 
     def _allocate(self, layout: Layout) -> np.ndarray:
         return host_zeros(layout.word_shape, layout.word_dtype)

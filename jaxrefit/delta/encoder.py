@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.digest import add_changes, leaf_sums
-from jaxrefit.core.sharding import Layout
 from jaxrefit.core.tree import Tree
 from jaxrefit.delta import kernels, whole
 from jaxrefit.delta.diff import Diff, chunk_size
@@ -94,7 +93,7 @@ class _Packer:
         patches, self._patches = self._patches, []
         if not patches:
             return
-        layout: Layout = patches[0].batch.layout
+        layout = patches[0].batch.layout
         leaves = np.concatenate([patch.batch.indices for patch in patches])
         counts = np.concatenate([patch.counts for patch in patches], axis=1)
         cuts = [np.cumsum(patch.counts.sum(axis=1))[:-1] for patch in patches]

@@ -77,8 +77,8 @@ def mask_program(layout: Layout) -> Program:
         return lax.reduce(flags, np.uint32(0), lax.bitwise_or, [1])
 
     def mask(leaves: tuple[Leaves, Leaves]) -> tuple[jax.Array, ...]:
-        # Without the barrier XLA fuses the reshape into the compare, and loses the vectorization.
         each = [compare(old, new, _stride(leaves[1])) for old, new in zip(*leaves, strict=True)]
+        # Without the barrier XLA fuses the reshape into the compare, and loses the vectorization.
         masks = lax.optimization_barrier(jnp.stack(each)).reshape(len(each), -1, _MASKS)
         ends = jnp.cumsum(lax.population_count(masks).sum(axis=-1, dtype=np.uint32), axis=-1)
         return masks, ends, ends[:, -1]
@@ -102,7 +102,7 @@ def compact_program(layout: Layout) -> Program:
         rank = ranks - jnp.where(block > 0, _take(ends, block - 1), 0)
         masks = masks.reshape(-1)
 
-        def skip(_: jax.Array, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def skip(_: jax.Array, state: _Pair) -> _Pair:
             index, rank = state
             count = lax.population_count(_take(masks, index))
             return index + (count <= rank), jnp.where(count <= rank, rank - count, rank)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrefit.core.batches import Batch
-from jaxrefit.core.bits import DTYPE_NAMES, Array, host_words
+from jaxrefit.core.bits import DTYPE_NAMES, Array, host_values, host_words
 from jaxrefit.core.digest import add_changes, combine, leaf_sums
 from jaxrefit.core.errors import CorruptError, PartialWriteError
 from jaxrefit.core.schema import Schema
@@ -230,7 +230,7 @@ class Receiver:
         for patch in patches:
             patch.add_to_host(words)
         for i, leaf in zip(batch.indices, words, strict=True):
-            self._replace(i, leaf.view(batch.layout.dtype).reshape(batch.layout.shape))
+            self._replace(i, host_values(leaf, batch.layout.shape, batch.layout.dtype))
 
     def _replace(self, index: int, leaf: Array) -> None:
         old, self.leaves[index] = self.leaves[index], leaf
