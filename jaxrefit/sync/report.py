@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Literal
 
-from rich.console import Console
-from rich.table import Table
+from jaxrefit.core.tables import Table, Tabular
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PublishReport:
+class PublishReport(Tabular):
     """The result of ``Publisher.publish``. It prints as a table.
 
     Attributes:
@@ -32,30 +31,15 @@ class PublishReport:
     dense_bytes: int
     seconds: float
 
-    def __str__(self) -> str:
-        table = Table(box=None, show_header=False, pad_edge=False)
-        table.add_column()
-        table.add_column(justify="right")
-        for row in self._rows():
-            table.add_row(*row)
-        console = Console(color_system=None, force_jupyter=False, width=100)
-        with console.capture() as capture:
-            console.print(table)
-        return capture.get().rstrip()
-
-    def _repr_html_(self) -> str:
-        rows = "".join(f"<tr><th>{name}</th><td>{value}</td></tr>" for name, value in self._rows())
-        return f"<table>{rows}</table>"
-
-    def _rows(self) -> list[tuple[str, str]]:
-        return [
-            ("version", f"{self.version} ({self.kind})"),
-            (
-                "changed",
-                f"{self.changed:,} of {self.total:,} ({self.changed / max(self.total, 1):.3%})",
-            ),
-            ("wire bytes", f"{self.wire_bytes:,}"),
-            ("anchor bytes", f"{self.anchor_bytes:,}"),
-            ("dense bytes", f"{self.dense_bytes:,}"),
-            ("seconds", f"{self.seconds:.3f}"),
-        ]
+    def _table(self) -> Table:
+        share = self.changed / max(self.total, 1)
+        return Table(
+            [
+                ("version", f"{self.version} ({self.kind})"),
+                ("changed", f"{self.changed:,} of {self.total:,} ({share:.3%})"),
+                ("wire bytes", f"{self.wire_bytes:,}"),
+                ("anchor bytes", f"{self.anchor_bytes:,}"),
+                ("dense bytes", f"{self.dense_bytes:,}"),
+                ("seconds", f"{self.seconds:.3f}"),
+            ]
+        )
