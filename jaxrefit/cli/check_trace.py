@@ -1,0 +1,68 @@
+"""`jaxrefit check-trace`."""
+
+import argparse
+from pathlib import Path
+
+import jaxrefit as jr
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "check-trace",
+        help="check that the trainer used the experts that the rollout chose",
+        description="Reads the routing trace that a run wrote under JAXREFIT_R3_TRACE=1. "
+        "Exits with 0 if every rule holds, 1 if not, and 2 on bad usage.",
+    )
+    parser.add_argument(
+        "directory", metavar="DIR", type=_directory, help="the trace, such as logs/r3_trace"
+    )
+    parser.add_argument(
+        "--require-forward-verify",
+        action="store_true",
+        help="fail if no record compares the experts used with those installed",
+    )
+    parser.add_argument(
+        "--require-cp-identity",
+        action="store_true",
+        help="fail if no context-parallel shard had its tokens verified",
+    )
+    parser.add_argument(
+        "--max-fallback",
+        metavar="SHARE",
+        type=_share,
+        default=0.05,
+        help="the largest share of routes that may be missing (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--allow-dummy-routes",
+        action="store_true",
+        help="only warn of a dummy route in the middle of a sequence",
+    )
+    parser.set_defaults(command=_check)
+
+
+def _directory(text: str) -> str:
+    if not text or not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a directory")
+    return text
+
+
+def _share(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 0 to 1, found {text!r}")
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    report = jr.routing.check_trace(
+        arguments.directory,
+        require_forward_verify=arguments.require_forward_verify,
+        require_cp_identity=arguments.require_cp_identity,
+        max_fallback=arguments.max_fallback,
+        allow_dummy_routes=arguments.allow_dummy_routes,
+    )
+    print(report)
+    return 0 if report.passed else 1

@@ -1,0 +1,211 @@
+"""Routes to and from every MoE layer of an NNX model.
+
+Routes ride in variables, so NNX transforms carry them across remat, scan and jit. The variables
+exist only inside a ``with`` block: outside one, a ``TopK`` adds nothing to the model's state.
+"""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import errors, nnx
+
+from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.paths import format_path, to_path
+from jaxrefit.routing.rows import check_rows, integers, local_pieces, on_host
+from jaxrefit.routing.top_k import replay_top_k
+
+_CARRY_HINT = (
+    "Open the block inside the jitted function or the loop's body, and let only NNX transforms "
+    "(nnx.remat, nnx.scan), with the layer as an argument, stand between it and the layer."
+)
+
+
+class _Routes(nnx.Intermediate):
+    """One ``TopK``'s routes, after the axis of its stack if it has one."""
+
+
+class TopK(nnx.Module):
+    """A router's ``jax.lax.top_k``, which ``record_routes`` and ``replay_routes`` can reach.
+
+    Args:
+        k: Experts for each token.
+        layer_index: Its place on the L axis of routes. Layers stacked for ``scan`` must give one
+            for each, such as ``range(n)``. Those with none fill the free places in path order.
+    """
+
+    def __init__(self, k: int, *, layer_index: int | Sequence[int] | None = None) -> None:
+        self.k = check_count("k", k, 1)
+        self.layer_index: int | tuple[int, ...] | None = None
+        if layer_index is not None:
+            axes = "n" if np.ndim(layer_index) else ""
+            index = integers("layer_index", layer_index, axes).tolist()
+            self.layer_index = tuple(index) if axes else index
+        self._given: _Routes | None = nnx.data(None)
+        self._used: _Routes | None = nnx.data(None)
+
+    def __call__(self, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Maps scores (B, S, E), or (B * S, E), to values and int32 indices (..., k)."""
+        routes = None if self._given is None else self._given.get_value()
+        flat = routes is not None and np.ndim(scores) == 2
+        if routes is not None and flat and math.prod(routes.shape[:-1]) == len(scores):
+            routes = routes.reshape(-1, self.k)
+        values, indices = replay_top_k(scores, self.k, routes)
+        if self._used is not None:
+            self._keep(self._used, indices if self._given is None else self._unflat(indices))
+        return values, indices
+
+    def _unflat(self, indices: jax.Array) -> jax.Array:
+        assert self._given is not None
+        return indices.reshape(self._given.get_value().shape)
+
+    def _keep(self, used: _Routes, indices: jax.Array) -> None:
+        if _is_filled(used):
+            raise InputError(
+                "record_routes: expected one call of each TopK, found a second. Give each "
+                "forward pass a block of its own, and each layer a TopK of its own."
+            )
+        try:
+            used.set_value(indices)
+        except errors.TraceContextError as error:
+            raise InputError(
+                f"record_routes: a TopK ran under a transform that cannot return its routes. "
+                f"{_CARRY_HINT}"
+            ) from error
+
+
+class _Site(NamedTuple):
+    path: str
+    module: TopK
+    index: np.ndarray  # Places on the L axis: a scalar, or (n,) for a stack.
+
+
+class Recording:
+    """What ``record_routes`` yields. Read ``routes`` once the block has ended."""
+
+    def __init__(self) -> None:
+        self._routes: jax.Array | None = None
+
+    @property
+    def routes(self) -> jax.Array:
+        """The int32 experts (B, S, L, K) that the model used."""
+        if self._routes is None:
+            raise InputError("Recording.routes: read it after the `with` block has ended.")
+        return self._routes
+
+
+@contextlib.contextmanager
+def record_routes(model: nnx.Module) -> Iterator[Recording]:
+    """Records the experts that each ``TopK`` of ``model`` picks in one forward pass."""
+    sites, recording = _sites(model), Recording()
+    blanks = [np.zeros(site.index.shape, bool) for site in sites]
+    with _holding(sites, "_used", blanks):
+        yield recording
+        layers = dict(itertools.chain.from_iterable(map(_recorded, sites)))
+    if len(shapes := {layer.shape for layer in layers.values()}) > 1:
+        raise InputError(
+            f"record_routes: expected routes of one shape from every layer, found {sorted(shapes)}."
+        )
+    recording._routes = jnp.stack([layers[i] for i in sorted(layers)], axis=-2)
+
+
+@contextlib.contextmanager
+def replay_routes(model: nnx.Module, routes: Any) -> Iterator[None]:
+    """Makes each ``TopK`` of ``model`` pick the experts in ``routes`` (B, S, L, K).
+
+    With ``routes=None`` the model chooses for itself, so one train step can serve both ways.
+    """
+    if routes is None:
+        yield
+        return
+    sites = _sites(model)
+    routes = routes if isinstance(routes, jax.Array) else on_host("routes", routes)
+    expected = (sum(site.index.size for site in sites), sites[0].module.k)
+    if routes.shape[-2:] != expected or not jnp.issubdtype(routes.dtype, jnp.integer):
+        raise InputError(
+            f"routes: expected integers of shape (..., L, K) with (L, K) = {expected} for this "
+            f"model, found {routes.dtype}{list(routes.shape)}. L counts MoE layers only; "
+            "a TopK that is stacked for scan needs layer_index=range(n)."
+        )
+    if not isinstance(routes, jax.core.Tracer):
+        for piece in local_pieces("routes", routes):
+            check_rows("routes", piece, None)
+    with _holding(sites, "_given", [_share_of(routes, site.index) for site in sites]):
+        yield
+
+
+def _share_of(routes: Any, index: np.ndarray) -> Any:
+    if index.ndim == 0:
+        return routes[..., int(index), :]
+    stack = jnp.stack if isinstance(routes, jax.Array) else np.stack
+    return stack([routes[..., i, :] for i in index.tolist()])
+
+
+@contextlib.contextmanager
+def _holding(sites: list[_Site], name: str, values: list[Any]) -> Iterator[None]:
+    # Through vars(), since Flax refuses to set an attribute of a model that a loop's body closes
+    # over. No tracer can leak that way: the attribute is gone when the block ends.
+    if any(vars(site.module)[name] is not None for site in sites):
+        raise InputError("model: it is already inside a block of this kind. End that one first.")
+    try:
+        for site, value in zip(sites, values, strict=True):
+            vars(site.module)[name] = _Routes(value)
+        yield
+    finally:
+        for site in sites:
+            vars(site.module)[name] = None
+
+
+def _is_filled(used: _Routes | None) -> bool:
+    return used is not None and used.get_value().dtype != bool
+
+
+def _recorded(site: _Site) -> list[tuple[int, jax.Array]]:
+    used = vars(site.module).get("_used")
+    if not _is_filled(used):
+        raise InputError(
+            f"record_routes: no routes came back from {site.path}. Either it did not run, or it "
+            f"ran on a copy, as under jax.jit or jax.lax.scan. {_CARRY_HINT}"
+        )
+    routes = used.get_value()
+    if site.index.ndim == 0:
+        return [(int(site.index), routes)]
+    return [(place, routes[i]) for i, place in enumerate(site.index.tolist())]
+
+
+def _sites(model: nnx.Module) -> list[_Site]:
+    """Each ``TopK`` of a model, with its places on the L axis."""
+    nodes = nnx.iter_graph(model, graph=True) if isinstance(model, nnx.Module) else ()
+    found = {format_path(to_path(keys)): node for keys, node in nodes if isinstance(node, TopK)}
+    if not found:
+        raise InputError(
+            f"model: expected an nnx.Module that holds a jr.routing.TopK, found none in this "
+            f"{type(model).__name__}. Use one in place of jax.lax.top_k in each router."
+        )
+    if len(widths := {module.k for module in found.values()}) > 1:
+        raise InputError(f"model: expected one k in every TopK, found {sorted(widths)}.")
+    claimed = [np.ravel(m.layer_index) for m in found.values() if m.layer_index is not None]
+    taken = set(itertools.chain.from_iterable(claimed))
+    free = (place for place in itertools.count() if place not in taken)
+    sites = []
+    for path in sorted(found, key=_natural_order):
+        index = found[path].layer_index
+        sites.append(_Site(path, found[path], np.array(next(free) if index is None else index)))
+    places = sorted(place for site in sites for place in site.index.ravel().tolist())
+    if places != list(range(len(places))):
+        raise InputError(
+            f"layer_index: expected each of 0 to {len(places) - 1} once in this model, "
+            f"found {places}."
+        )
+    return sites
+
+
+def _natural_order(path: str) -> list[Any]:
+    """Puts ``layer_2`` before ``layer_10``."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", path))]
