@@ -67,6 +67,12 @@ def clone_modules(weights: Any) -> Any:
     return nnx.clone(weights, graph=True) if has_modules(weights) else weights
 
 
+def path_finder(module: nnx.Module) -> Callable[[Sequence[Any]], list[Path]]:
+    """Maps the keys that ``nnx.iter_graph`` gives a node to all its paths, that one first."""
+    shared = [[to_path(keys) for keys in paths] for paths in nnx.find_duplicates(module)]
+    return lambda keys: _aliases(to_path(keys), shared)
+
+
 class _Walk:
     """Collects leaves. ``homes`` are all the paths that lead to the node being visited."""
 
@@ -113,14 +119,13 @@ class _Walk:
         return lambda new: new[index]
 
     def _module(self, module: nnx.Module, homes: list[Path]) -> _Builder:
-        shared = [[to_path(keys) for keys in paths] for paths in nnx.find_duplicates(module)]
-        nodes = list(nnx.iter_graph(module, graph=True))
+        nodes, paths_of = list(nnx.iter_graph(module, graph=True)), path_finder(module)
         has_bare_arrays = any(isinstance(node, _ARRAYS) for _, node in nodes)
         setters: list[_Builder] = []
         for keys, node in nodes:
             if not (_is_container(node) or (has_bare_arrays and isinstance(node, nnx.Pytree))):
                 continue
-            paths = [home + path for home in homes for path in _aliases(to_path(keys), shared)]
+            paths = [home + path for home in homes for path in paths_of(keys)]
             if isinstance(node, nnx.Variable):
                 setters.append(self._variable(node, paths))
             elif has_bare_arrays and isinstance(node, nnx.Pytree):

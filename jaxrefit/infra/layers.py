@@ -1,0 +1,54 @@
+"""Subclasses that add behaviour to a layer's class, and leave that class as it was.
+
+A changed layer keeps its attributes, so its weights keep their paths and ``isinstance`` holds.
+"""
+
+import functools
+import types
+from typing import Any, ClassVar
+
+_RECIPE = "_jaxrefit_recipe"
+
+
+class Mixin:
+    """Overrides methods of a layer, and reaches the layer's own through ``super()``.
+
+    Attributes:
+        prefix: Goes before the class's name.
+        depth: A mixin with a lower depth wraps those with a higher one, whichever came first.
+            Remat has the default, and so wraps an adapter, which has 1.
+    """
+
+    prefix: ClassVar[str]
+    depth: ClassVar[int] = 0
+
+
+def plain_class(cls: type) -> type:
+    """The class that ``cls`` was derived from here, or else ``cls``."""
+    return vars(cls).get(_RECIPE, (cls, ()))[0]
+
+
+def mixins_of(cls: type) -> tuple[type[Mixin], ...]:
+    return vars(cls).get(_RECIPE, (cls, ()))[1]
+
+
+def with_mixin(cls: type, mixin: type[Mixin]) -> Any:
+    """A subclass with ``mixin`` too. Equal arguments give the same class, so jit's cache holds."""
+    mixins = sorted((mixin, *mixins_of(cls)), key=lambda other: other.depth)
+    return _derive(plain_class(cls), tuple(mixins))
+
+
+def without_mixin(cls: type, kind: type[Mixin]) -> Any:
+    """``cls`` less its mixins of that kind."""
+    return _derive(plain_class(cls), tuple(m for m in mixins_of(cls) if not issubclass(m, kind)))
+
+
+@functools.cache
+def _derive(base: type, mixins: tuple[type[Mixin], ...]) -> type:
+    if not mixins:
+        return base
+    name = "".join(mixin.prefix for mixin in mixins) + base.__name__
+    body = {_RECIPE: (base, mixins), "__module__": base.__module__, "__doc__": base.__doc__}
+    # Flax does not inherit this setting.
+    options = {} if getattr(base, "_pytree__is_pytree", True) else {"pytree": False}
+    return types.new_class(name, (*mixins, base), options, lambda space: space.update(body))

@@ -1,0 +1,118 @@
+"""What every surgery shares: choosing layers by path, and working on a copy of the model."""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from flax import nnx
+
+from jaxrefit.core.errors import InputError
+from jaxrefit.core.paths import Path, format_path
+from jaxrefit.core.weights import path_finder
+
+M = TypeVar("M", bound=nnx.Module)
+
+# A regular expression, searched in the dotted path. In a list of them, each must match.
+Pattern = str | re.Pattern[str] | Sequence[str | re.Pattern[str]]
+
+
+class Site(NamedTuple):
+    """A module within a model. A shared module is one site with several paths."""
+
+    paths: Sequence[Path]
+    module: Any
+
+    @property
+    def name(self) -> str:
+        return format_path(self.paths[0])
+
+    def matches(self, pattern: re.Pattern[str]) -> bool:
+        return any(pattern.search(".".join(path)) for path in self.paths)
+
+
+def sites(model: nnx.Module) -> list[Site]:
+    """Every module of ``model``, itself included, children before their parents."""
+    check_model(model)
+    paths_of = path_finder(model)
+    nodes = nnx.iter_graph(model, graph=True)
+    return [Site(paths_of(keys), node) for keys, node in nodes if isinstance(node, nnx.Module)]
+
+
+def select(candidates: Sequence[Site], pattern: Pattern, argument: str) -> list[Site]:
+    """The candidates that ``pattern`` matches. ``argument`` is its name, for errors."""
+    chosen: set[int] = set()
+    for expression in compile_patterns(pattern, argument):
+        found = {n for n, site in enumerate(candidates) if site.matches(expression)}
+        if not found:
+            names = [".".join(path) for site in candidates for path in site.paths]
+            raise InputError(
+                f"{argument}: '{expression.pattern}' matches none of the {len(candidates)} "
+                f"layers that could be chosen. It is searched in paths such as "
+                f"{_near(expression.pattern, names)}."
+            )
+        chosen |= found
+    return [candidates[n] for n in sorted(chosen)]
+
+
+def compile_patterns(pattern: Pattern, argument: str) -> list[re.Pattern[str]]:
+    several = isinstance(pattern, list | tuple) and len(pattern) > 0
+    expressions = []
+    for text in pattern if several else [pattern]:  # type: ignore[union-attr]
+        try:
+            if not isinstance(getattr(text, "pattern", text), str):
+                raise re.error("it is not a string")
+            expressions.append(re.compile(text))  # type: ignore[arg-type]
+        except re.error as error:
+            raise InputError(
+                f"{argument}: expected a regular expression, such as 'q_proj|v_proj' or "
+                f"'layers\\..*\\.mlp', found {text!r}: {error}."
+            ) from None
+    return expressions
+
+
+@contextlib.contextmanager
+def operate(model: M, *, copy: bool = False) -> Iterator[M]:
+    """Yields a twin of ``model`` to change in place: new modules and variables, the same arrays.
+
+    With ``copy``, the arrays that the twin still shares at the end are copied.
+    """
+    check_model(model)
+    twin = nnx.clone(model, graph=True)
+    yield twin
+    if copy:
+        shared = {id(leaf) for leaf in jax.tree.leaves(nnx.state(model, graph=True))}
+
+        def own(leaf: Any) -> Any:
+            return leaf.copy() if id(leaf) in shared and hasattr(leaf, "copy") else leaf
+
+        nnx.update(twin, jax.tree.map(own, nnx.state(twin, graph=True)))
+
+
+def replace_everywhere(model: nnx.Module, replacement: Callable[[Any], Any]) -> None:
+    """Sets each attribute in ``model`` to ``replacement`` of it, so that ties survive."""
+    for site in sites(model):
+        for name, value in list(vars(site.module).items()):
+            if (new := replacement(value)) is not value:
+                vars(site.module)[name] = new
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nnx.Module):
+        found = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        raise InputError(
+            f"model: expected an nnx.Module, found {found}. "
+            "Make one first; nnx.merge turns a graphdef and a state into one."
+        )
+
+
+def _near(pattern: str, names: Sequence[str], count: int = 4) -> list[str]:
+    words = re.sub(r"[^\w.]", "", pattern).strip(".")
+
+    def likeness(name: str) -> float:
+        parts = (name, *name.split("."))
+        return max(difflib.SequenceMatcher(None, words, part).ratio() for part in parts)
+
+    return sorted(names, key=likeness, reverse=True)[:count]
