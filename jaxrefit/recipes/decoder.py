@@ -1,8 +1,10 @@
 """A Llama-style decoder: grouped-query attention, rotary positions, RMSNorm and SwiGLU.
 
+With experts and four multipliers, it is Granite's mixture of experts.
+
 Shapes: B batch, T new tokens, S cache slots, D hidden size, K key-value heads, G query heads for
-each of those, H head size, V vocabulary. The model computes in the dtype of its weights, and
-keeps norms, rotations and softmax in float32.
+each of those, H head size, E experts, F features of one, V vocabulary. The model computes in the
+dtype of its weights, and keeps norms, rotations and softmax in float32.
 """
 
 import dataclasses
@@ -33,6 +35,12 @@ class DecoderConfig:
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10_000.0
     tie_word_embeddings: bool = False
+    num_local_experts: int = 0  # Each is `intermediate_size` wide. With none, layers have one MLP.
+    num_experts_per_tok: int = 0
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None  # None is head_dim ** -0.5.
+    residual_multiplier: float = 1.0
+    logits_scaling: float = 1.0  # A divisor.
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_key_value_heads:
@@ -44,6 +52,12 @@ class DecoderConfig:
             raise jr.RefitError(
                 f"head_dim: expected an even number, since positions rotate pairs of features, "
                 f"found {self.head_dim}"
+            )
+        experts, chosen = self.num_local_experts, self.num_experts_per_tok
+        if (experts or chosen) and not 1 <= chosen <= experts:
+            raise jr.RefitError(
+                f"num_experts_per_tok: expected at least 1 and at most num_local_experts "
+                f"({experts}), found {chosen}"
             )
 
 
@@ -94,7 +108,8 @@ class Attention(nnx.Module):
             v = jax.lax.dynamic_update_slice_in_dim(past[1], v, context.first_slot, axis=1)
 
         q = q.reshape(b, t, heads, -1, size)
-        scores = jnp.einsum("btkgh,bskh->bkgts", q, k).astype(jnp.float32) * size**-0.5
+        scale = self.config.attention_multiplier or size**-0.5
+        scores = jnp.einsum("btkgh,bskh->bkgts", q, k).astype(jnp.float32) * scale
         # A padding token sees nothing, and a row of -inf would make its softmax NaN.
         scores = jnp.where(context.visible[:, None, None], scores, jnp.finfo(jnp.float32).min)
         mixed = jnp.einsum("bkgts,bskh->btkgh", jax.nn.softmax(scores).astype(v.dtype), v)
@@ -112,19 +127,45 @@ class MLP(nnx.Module):
         return self.down_proj(gated, out_sharding=_by_batch(x))
 
 
+class Experts(nnx.Module):
+    """Several MLPs, of which a router mixes a few for each token.
+
+    Every expert computes every token, and those not chosen get a weight of zero. That drops no
+    token and fits any mesh, but does the work of all the experts.
+    """
+
+    def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        e, d, f = config.num_local_experts, config.hidden_size, config.intermediate_size
+        self.chosen = config.num_experts_per_tok
+        self.router = _linear(d, e, dtype, rngs)
+        # In these layouts each product is one matrix product, with no kernel to transpose.
+        self.gate_up_proj = _stacked("btd,efd->btef", (e, 2 * f, d), d, dtype, rngs)
+        self.down_proj = _stacked("btef,efd->btd", (e, f, d), f, dtype, rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scores = self.router(x, out_sharding=_by_batch(x)).astype(jnp.float32)
+        best, experts = jax.lax.top_k(scores, self.chosen)
+        is_chosen = experts[..., None] == jnp.arange(scores.shape[-1])
+        weights = (is_chosen * jax.nn.softmax(best)[..., None]).sum(axis=-2)  # (B, T, E)
+        gate, up = jnp.split(self.gate_up_proj(x), 2, axis=-1)
+        gated = jax.nn.silu(gate) * up * weights[..., None].astype(x.dtype)
+        return self.down_proj(gated, out_sharding=_by_batch(x))
+
+
 class Layer(nnx.Module):
     def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
+        self.residual_multiplier = config.residual_multiplier
         self.attn_norm = _norm(config, dtype, rngs)
         self.attn = Attention(config, dtype=dtype, rngs=rngs)
         self.mlp_norm = _norm(config, dtype, rngs)
-        self.mlp = MLP(config, dtype=dtype, rngs=rngs)
+        self.mlp = (Experts if config.num_local_experts else MLP)(config, dtype=dtype, rngs=rngs)
 
     def __call__(
         self, x: jax.Array, context: Context, past: KeysValues | None
     ) -> tuple[jax.Array, KeysValues]:
         attended, present = self.attn(self.attn_norm(x), context, past)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x)), present
+        x = x + _scaled(attended, self.residual_multiplier)
+        return x + _scaled(self.mlp(self.mlp_norm(x)), self.residual_multiplier), present
 
 
 class Decoder(nnx.Module):
@@ -163,6 +204,7 @@ class Decoder(nnx.Module):
         context = Context(positions[..., None] * frequencies, visible, first_slot)
 
         x = self.embed(tokens, out_sharding=_by_batch(tokens))
+        x = _scaled(x, self.config.embedding_multiplier)
         layers = []
         for index, layer in enumerate(self.layers):
             x, present = layer(x, context, None if cache is None else cache.layers[index])
@@ -172,16 +214,29 @@ class Decoder(nnx.Module):
     def logits(self, features: jax.Array) -> jax.Array:
         """Maps features (B, ..., D) to float32 logits (B, ..., V)."""
         head = self.embed.attend if self.config.tie_word_embeddings else self.head
-        return head(features, out_sharding=_by_batch(features)).astype(jnp.float32)
+        logits = head(features, out_sharding=_by_batch(features)).astype(jnp.float32)
+        return _scaled(logits, 1 / self.config.logits_scaling)
 
 
 def _linear(inputs: int, outputs: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(inputs, outputs, use_bias=False, param_dtype=dtype, rngs=rngs)
 
 
+def _stacked(
+    equation: str, shape: tuple[int, ...], inputs: int, dtype: DTypeLike, rngs: nnx.Rngs
+) -> nnx.Einsum:
+    initializer = nnx.initializers.normal(inputs**-0.5)
+    return nnx.Einsum(equation, shape, param_dtype=dtype, kernel_init=initializer, rngs=rngs)
+
+
 def _norm(config: DecoderConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.RMSNorm:
     size, epsilon = config.hidden_size, config.rms_norm_eps
     return nnx.RMSNorm(size, epsilon=epsilon, param_dtype=dtype, rngs=rngs)
+
+
+def _scaled(x: jax.Array, factor: float) -> jax.Array:
+    # In float32, since a product with bfloat16 would first round the factor itself.
+    return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:

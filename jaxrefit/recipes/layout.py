@@ -1,7 +1,7 @@
 """Where the decoder's weights and batches lie on a mesh.
 
-The axis named "model" splits attention heads, MLP features and the vocabulary (tensor
-parallelism). Every other axis splits the batch, and the hidden dimension of the weights (FSDP).
+The axis named "model" splits attention heads, MLP features or whole experts, and the vocabulary.
+Every other axis splits the batch, and the hidden dimension of the weights (FSDP).
 A dimension that its axes do not divide stays whole, so any model fits any mesh.
 """
 
@@ -30,6 +30,11 @@ _DIMENSIONS = {
     "mlp_norm": (),
     "norm": (),
 }
+_EXPERT_DIMENSIONS = {
+    "router": (),
+    "gate_up_proj": ("experts", "whole", "hidden"),
+    "down_proj": ("experts", "whole", "hidden"),
+}
 
 
 def abstract_decoder(config: DecoderConfig, mesh: Mesh, dtype: DTypeLike = jnp.float32) -> Decoder:
@@ -40,13 +45,16 @@ def abstract_decoder(config: DecoderConfig, mesh: Mesh, dtype: DTypeLike = jnp.f
         # Counted in key-value heads, so that each stays on one device with its query heads.
         "heads": _if_even(config.num_key_value_heads, model_axes, mesh),
         "mlp": _if_even(config.intermediate_size, model_axes, mesh),
+        "experts": _if_even(config.num_local_experts, model_axes, mesh),
         "vocab": _if_even(config.vocab_size, model_axes, mesh),
+        "whole": None,
     }
     # XLA cannot partition the lookup's gradient when the table is split both ways.
     axes["embed"] = None if axes["vocab"] else axes["hidden"]
+    dimensions = _DIMENSIONS | (_EXPERT_DIMENSIONS if config.num_local_experts else {})
     model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
     for path, variable in nnx.to_flat_state(nnx.state(model)):
-        spec = PartitionSpec(*(axes[dimension] for dimension in _DIMENSIONS[str(path[-2])]))
+        spec = PartitionSpec(*(axes[dimension] for dimension in dimensions[str(path[-2])]))
         sharding = NamedSharding(mesh, spec)
         variable.set_value(jax.ShapeDtypeStruct(variable.shape, dtype, sharding=sharding))
     return model

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face Llama directory: its `config.json` and its safetensors."""
+"""Reads a Hugging Face Llama or Granite MoE directory: its `config.json` and its safetensors."""
 
 import contextlib
 import json
@@ -23,7 +23,6 @@ from .layout import abstract_decoder
 
 # Settings that change what a model computes, each with the one value that the decoder implements.
 _FIXED = {
-    "model_type": "llama",
     "hidden_act": "silu",
     "attention_bias": False,
     "attention_dropout": 0.0,
@@ -38,11 +37,24 @@ _FIXED = {
     "quantization_config": None,
     "auto_map": None,
 }
+_EXPERT_COUNTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+_MULTIPLIERS = (
+    "embedding_multiplier",
+    "attention_multiplier",
+    "residual_multiplier",
+    "logits_scaling",
+)
 _THEIR_NAMES = {
     "embed": "embed_tokens",
     "attn": "self_attn",
     "attn_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
+}
+_THEIR_EXPERT_NAMES = {
+    "mlp": "block_sparse_moe",
+    "router": "router.layer",
+    "gate_up_proj": "input_linear",
+    "down_proj": "output_linear",
 }
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = ("BF16", "F16", "F32")
@@ -56,12 +68,17 @@ def read_architecture(directory: Path) -> DecoderConfig:
     if not isinstance(rope, dict):
         raise jr.RefitError(f"{file}: rope_parameters: expected a mapping, found {rope!r}")
     settings |= {f"rope_parameters.{key}": value for key, value in rope.items()}
+    if (family := settings.get("model_type")) not in ("llama", "granitemoe"):
+        raise jr.RefitError(
+            f'{file}: model_type: the decoder implements only "llama" and "granitemoe", '
+            f"found {json.dumps(family)}. Use such a model, or extend the decoder."
+        )
     for key, implemented in _FIXED.items():
-        found = settings.get(key, None if key == "model_type" else implemented)
+        found = settings.get(key, implemented)
         if found != implemented:
             raise jr.RefitError(
                 f"{file}: {key}: the decoder implements only {json.dumps(implemented)}, "
-                f"found {json.dumps(found)}. Use a plain Llama model, or extend the decoder."
+                f"found {json.dumps(found)}. Use another model, or extend the decoder."
             )
 
     def number(key: str, default: float | None = None, *, whole: bool = True) -> Any:
@@ -89,6 +106,9 @@ def read_architecture(directory: Path) -> DecoderConfig:
         "rms_norm_eps": number("rms_norm_eps", 1e-6, whole=False),
         "rope_theta": float(number("rope_parameters.rope_theta", theta, whole=False)),
     }
+    if family == "granitemoe":  # With the defaults of transformers.
+        fields |= {key: number(key, default) for key, default in _EXPERT_COUNTS.items()}
+        fields |= {key: float(number(key, 1.0, whole=False)) for key in _MULTIPLIERS}
     try:
         return DecoderConfig(**fields, tie_word_embeddings=tied)
     except jr.RefitError as error:
@@ -114,7 +134,9 @@ def load_decoder(name: str | Path, mesh: Mesh, dtype: DTypeLike = jnp.float32) -
     """
     directory = model_directory(name)
     model = abstract_decoder(read_architecture(directory), mesh, dtype)
-    variables = {_their_name(path): (path, v) for path, v in nnx.to_flat_state(nnx.state(model))}
+    names = _THEIR_NAMES | (_THEIR_EXPERT_NAMES if model.config.num_local_experts else {})
+    flat = nnx.to_flat_state(nnx.state(model))
+    variables = {_their_name(path, names): (path, variable) for path, variable in flat}
     with _open_tensors(directory) as files:
         if model.config.tie_word_embeddings and _HEAD in files:
             if _EMBEDDING in files:
@@ -124,7 +146,8 @@ def load_decoder(name: str | Path, mesh: Mesh, dtype: DTypeLike = jnp.float32) -
                 variables[_HEAD] = variables.pop(_EMBEDDING)
         _check_names(directory, expected=set(variables), found=set(files))
         for tensor, (path, variable) in variables.items():
-            shape = variable.shape[::-1] if path[-1] == "kernel" else variable.shape
+            shape = variable.shape
+            shape = (*shape[:-2], shape[-1], shape[-2]) if _is_transposed(path) else shape
             header = files[tensor].get_slice(tensor)
             if tuple(header.get_shape()) != shape or header.get_dtype() not in _FLOATS:
                 raise jr.RefitError(
@@ -134,15 +157,19 @@ def load_decoder(name: str | Path, mesh: Mesh, dtype: DTypeLike = jnp.float32) -
                 )
         for tensor, (path, variable) in variables.items():
             values = files[tensor].get_tensor(tensor)
-            values = np.ascontiguousarray(values.T if path[-1] == "kernel" else values, dtype)
+            values = np.ascontiguousarray(values.mT if _is_transposed(path) else values, dtype)
             variable.set_value(jax.device_put(values, variable.get_value().sharding))
     return model
 
 
-def _their_name(path: tuple[Any, ...]) -> str:
+def _is_transposed(path: tuple[Any, ...]) -> bool:
+    return path[-1] == "kernel" and path[-2] != "gate_up_proj"
+
+
+def _their_name(path: tuple[Any, ...], names: dict[str, str]) -> str:
     if path[0] == "head":
         return _HEAD
-    return ".".join(["model", *(_THEIR_NAMES.get(key, str(key)) for key in path[:-1]), "weight"])
+    return ".".join(["model", *(names.get(key, str(key)) for key in path[:-1]), "weight"])
 
 
 @contextlib.contextmanager

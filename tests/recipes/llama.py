@@ -1,4 +1,4 @@
-"""A small Llama in Hugging Face's format, and its forward pass in NumPy, for the tests.
+"""A small Llama and Granite MoE in Hugging Face's format, and their forward pass in NumPy.
 
 The forward pass shares nothing with the decoder: it takes one unpadded sequence, works in float64
 on the Hugging Face names and layouts, loops over heads, and rotates with complex numbers.
@@ -26,6 +26,16 @@ SETTINGS = {
     "rope_theta": 50.0,
     "tie_word_embeddings": False,
 }
+GRANITE = {  # What a mixture of experts changes in those.
+    "model_type": "granitemoe",
+    "intermediate_size": 10,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
 CHARACTERS = "0123456789+=-., \nabcdefghijklm"  # The vocabulary, by id.
 
 
@@ -35,7 +45,14 @@ def mesh_of(axis_type=AxisType.Explicit, **sizes):
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), types, devices=devices)
 
 
-def random_tensors(*, tied=False, layers=2):
+def random_tensors(*, tied=False, layers=2, experts=False):
+    mlp = {"mlp.gate_proj": (48, 24), "mlp.up_proj": (48, 24), "mlp.down_proj": (24, 48)}
+    if experts:
+        mlp = {
+            "block_sparse_moe.router.layer": (6, 24),
+            "block_sparse_moe.input_linear": (6, 20, 24),
+            "block_sparse_moe.output_linear": (6, 24, 10),
+        }
     shapes = {"model.embed_tokens": (30, 24), "model.norm": (24,)}
     if not tied:
         shapes["lm_head"] = (30, 24)
@@ -47,9 +64,7 @@ def random_tensors(*, tied=False, layers=2):
             "self_attn.v_proj": (12, 24),
             "self_attn.o_proj": (24, 36),
             "post_attention_layernorm": (24,),
-            "mlp.gate_proj": (48, 24),
-            "mlp.up_proj": (48, 24),
-            "mlp.down_proj": (24, 48),
+            **mlp,
         }.items():
             shapes[f"model.layers.{index}.{name}"] = shape
     rng = np.random.default_rng(0)
@@ -88,8 +103,11 @@ def write_tokenizer(directory):
     return directory / "tokenizer.json"
 
 
-def reference_logits(tensors, tokens):
+def reference_logits(tensors, tokens, routes=None):
+    """`routes` (tokens, layers, 2) sets the experts, and its rows of -1 receive the router's."""
     w = {name.removesuffix(".weight"): t.astype(np.float64) for name, t in tensors.items()}
+    granite = GRANITE if any("router" in name for name in w) else {}
+    routes = np.full((len(tokens), 2, 2), -1) if routes is None else routes
     count, size = len(tokens), SETTINGS["head_dim"]
     heads = SETTINGS["num_attention_heads"]
     sharing = heads // SETTINGS["num_key_value_heads"]
@@ -105,7 +123,21 @@ def reference_logits(tensors, tokens):
     def turned(x):
         return (x[:, : size // 2] + 1j * x[:, size // 2 :]) * turns
 
-    x = w["model.embed_tokens"][list(tokens)]
+    def swiglu(h, gate, up, down):
+        gate, up = h @ gate.T, h @ up.T
+        return (gate / (1 + np.exp(-gate)) * up) @ down.T
+
+    def mixture(h, route, block):
+        scores = w[f"{block}.router.layer"] @ h
+        if route[0] == -1:
+            route[:] = np.argsort(-scores)[:2]
+        shares = np.exp(scores[route]) / np.exp(scores[route]).sum()
+        inputs, outputs = w[f"{block}.input_linear"], w[f"{block}.output_linear"]
+        return shares @ [swiglu(h, *np.split(inputs[e], 2), outputs[e]) for e in route]
+
+    scale = granite.get("attention_multiplier", 1 / np.sqrt(size))
+    residual = granite.get("residual_multiplier", 1)
+    x = w["model.embed_tokens"][list(tokens)] * granite.get("embedding_multiplier", 1)
     for index in range(sum(name.endswith("q_proj") for name in w)):
         layer = f"model.layers.{index}"
         h = norm(x, f"{layer}.input_layernorm")
@@ -113,16 +145,21 @@ def reference_logits(tensors, tokens):
         outputs = []
         for head in range(heads):
             scores = turned(head_of(q, head)) @ turned(head_of(k, head // sharing)).conj().T
-            weights = np.tril(np.exp(scores.real / np.sqrt(size)))
+            weights = np.tril(np.exp(scores.real * scale))
             outputs.append(weights / weights.sum(-1, keepdims=True) @ head_of(v, head // sharing))
-        x = x + np.hstack(outputs) @ w[f"{layer}.self_attn.o_proj"].T
+        x = x + residual * np.hstack(outputs) @ w[f"{layer}.self_attn.o_proj"].T
         h = norm(x, f"{layer}.post_attention_layernorm")
-        gate, up = h @ w[f"{layer}.mlp.gate_proj"].T, h @ w[f"{layer}.mlp.up_proj"].T
-        x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{layer}.mlp.down_proj"].T
-    return norm(x, "model.norm") @ w.get("lm_head", w["model.embed_tokens"]).T
+        if granite:
+            rows = zip(h, routes[:, index], strict=True)
+            x = x + residual * np.array([mixture(*r, f"{layer}.block_sparse_moe") for r in rows])
+        else:
+            x = x + swiglu(h, *(w[f"{layer}.mlp.{name}_proj"] for name in ("gate", "up", "down")))
+    head = w.get("lm_head", w["model.embed_tokens"])
+    return norm(x, "model.norm") @ head.T / granite.get("logits_scaling", 1)
 
 
-def reference_logprobs(tensors, prompt, completion, temperature=1.0):
-    logits = reference_logits(tensors, [*prompt, *completion])[len(prompt) - 1 : -1] / temperature
+def reference_logprobs(tensors, prompt, completion, temperature=1.0, routes=None):
+    logits = reference_logits(tensors, [*prompt, *completion], routes)
+    logits = logits[len(prompt) - 1 : -1] / temperature
     logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
     return logprobs[np.arange(len(completion)), completion]

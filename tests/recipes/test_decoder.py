@@ -8,7 +8,14 @@ from jax.sharding import AxisType
 from jaxrefit.recipes.decoder import DecoderConfig
 from jaxrefit.recipes.layout import abstract_decoder, random_decoder, shard_batch
 from jaxrefit.recipes.pretrained import load_decoder
-from tests.recipes.llama import SETTINGS, mesh_of, random_tensors, reference_logits, write_model
+from tests.recipes.llama import (
+    GRANITE,
+    SETTINGS,
+    mesh_of,
+    random_tensors,
+    reference_logits,
+    write_model,
+)
 
 CONFIG = DecoderConfig(**{key: value for key, value in SETTINGS.items() if key != "model_type"})
 TOKENS = np.random.default_rng(1).integers(30, size=(4, 7), dtype=np.int32)
@@ -38,6 +45,15 @@ def leaves(model):
 def test_logits_match_the_numpy_reference_on_any_mesh(tmp_path, axis_type, sizes, tied):
     mesh, tensors = mesh_of(axis_type, **sizes), random_tensors(tied=tied)
     model = load_decoder(write_model(tmp_path, tensors, tie_word_embeddings=tied), mesh)
+    expected = [reference_logits(tensors, row) for row in TOKENS]
+    np.testing.assert_allclose(logits_on(mesh, model, TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_a_mixture_of_experts_matches_the_numpy_reference(tmp_path, axis_type):
+    mesh, tensors = mesh_of(axis_type, data=2, model=3), random_tensors(experts=True)
+    model = load_decoder(write_model(tmp_path, tensors, **GRANITE), mesh)
+    assert model.layers[0].mlp.down_proj.kernel[...].addressable_shards[0].data.shape == (2, 10, 12)
     expected = [reference_logits(tensors, row) for row in TOKENS]
     np.testing.assert_allclose(logits_on(mesh, model, TOKENS), expected, atol=1e-4)
 

@@ -8,7 +8,7 @@ from jax.sharding import AxisType
 
 from jaxrefit.recipes.hub import model_directory
 from jaxrefit.recipes.pretrained import load_decoder
-from tests.recipes.llama import mesh_of
+from tests.recipes.llama import GRANITE, mesh_of
 
 pytestmark = pytest.mark.oracle
 
@@ -21,6 +21,7 @@ def largest_gap(directory, mesh, tokens, mask):
     with torch.no_grad():
         positions = torch.tensor(mask.cumsum(-1) - 1).clamp(min=0)
         expected = theirs(torch.tensor(tokens), torch.tensor(mask), positions).logits.numpy()
+    del theirs
     ours = load_decoder(directory, mesh, jnp.float32)
     with jax.set_mesh(mesh):
         found = np.asarray(jax.jit(type(ours).__call__)(ours, tokens, mask))
@@ -29,16 +30,18 @@ def largest_gap(directory, mesh, tokens, mask):
     return gap
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_random_llama_saved_by_transformers(tmp_path, tied):
+@pytest.mark.parametrize(
+    ("family", "tied"), [("llama", False), ("llama", True), ("granitemoe", True)]
+)
+def test_a_random_model_saved_by_transformers(tmp_path, family, tied):
     import torch
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
+    config = transformers.AutoConfig.for_model(
+        **(GRANITE if family == "granitemoe" else {"model_type": family, "intermediate_size": 48}),
         vocab_size=96,
         hidden_size=72,
-        intermediate_size=48,
         num_hidden_layers=2,
         num_attention_heads=9,
         num_key_value_heads=3,
@@ -46,7 +49,7 @@ def test_a_random_llama_saved_by_transformers(tmp_path, tied):
         rope_theta=500.0,
         tie_word_embeddings=tied,
     )
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():  # Its norms start at one, which would hide a swap.
         torch.nn.init.normal_(parameter, mean=float(parameter.ndim == 1), std=0.2)
     model.save_pretrained(tmp_path, max_shard_size="50KB")
@@ -57,10 +60,18 @@ def test_a_random_llama_saved_by_transformers(tmp_path, tied):
     assert largest_gap(tmp_path, mesh_of(data=2, model=3), tokens, mask) < 1e-4
 
 
-def test_smollm2():
+@pytest.mark.parametrize(
+    ("name", "ways"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 3),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", 2),  # 2.7 GB, and 8 GB of memory.
+    ],
+    ids=["smollm2", "granite"],
+)
+def test_a_real_model(name, ways):
     import transformers
 
-    directory = model_directory("HuggingFaceTB/SmolLM2-135M-Instruct")
+    directory = model_directory(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(directory, padding_side="left")
     texts = [
         "<|im_start|>user\nWhat is 17+25?<|im_end|>\n<|im_start|>assistant\n17+25=42<|im_end|>",
@@ -68,4 +79,4 @@ def test_smollm2():
     ]
     batch = tokenizer(texts, padding=True, return_tensors="np")
     tokens, mask = batch["input_ids"].astype(np.int32), batch["attention_mask"].astype(bool)
-    assert largest_gap(directory, mesh_of(AxisType.Auto, model=3), tokens, mask) < 1e-3
+    assert largest_gap(directory, mesh_of(AxisType.Auto, model=ways), tokens, mask) < 1e-3
