@@ -7,8 +7,10 @@ each of those, H head size, E experts, F features of one, V vocabulary. The mode
 dtype of its weights, and keeps norms, rotations and softmax in float32.
 """
 
+import contextlib
 import dataclasses
-from typing import NamedTuple
+import types
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,11 +72,16 @@ class Cache(NamedTuple):
 
     def reserve(self, slots: int) -> "Cache":
         """Returns the cache with room for `slots` more tokens. It must never be overfilled."""
+        return Cache(with_room(self.layers, slots), with_room(self.mask, slots), self.used)
 
-        def grow(x: jax.Array) -> jax.Array:
-            return jnp.pad(x, [(0, slots if axis == 1 else 0) for axis in range(x.ndim)])
 
-        return Cache(jax.tree.map(grow, self.layers), grow(self.mask), self.used)
+def with_room(tree: Any, slots: int) -> Any:
+    """Appends `slots` zeros to each array (B, S, ...) of a pytree."""
+
+    def grow(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, slots if axis == 1 else 0) for axis in range(x.ndim)])
+
+    return jax.tree.map(grow, tree)
 
 
 class Context(NamedTuple):
@@ -136,15 +143,15 @@ class Experts(nnx.Module):
 
     def __init__(self, config: DecoderConfig, *, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         e, d, f = config.num_local_experts, config.hidden_size, config.intermediate_size
-        self.chosen = config.num_experts_per_tok
         self.router = _linear(d, e, dtype, rngs)
+        self.top_k = jr.routing.TopK(config.num_experts_per_tok)
         # In these layouts each product is one matrix product, with no kernel to transpose.
         self.gate_up_proj = _stacked("btd,efd->btef", (e, 2 * f, d), d, dtype, rngs)
         self.down_proj = _stacked("btef,efd->btd", (e, f, d), f, dtype, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         scores = self.router(x, out_sharding=_by_batch(x)).astype(jnp.float32)
-        best, experts = jax.lax.top_k(scores, self.chosen)
+        best, experts = self.top_k(scores)
         is_chosen = experts[..., None] == jnp.arange(scores.shape[-1])
         weights = (is_chosen * jax.nn.softmax(best)[..., None]).sum(axis=-2)  # (B, T, E)
         gate, up = jnp.split(self.gate_up_proj(x), 2, axis=-1)
@@ -210,6 +217,12 @@ class Decoder(nnx.Module):
             x, present = layer(x, context, None if cache is None else cache.layers[index])
             layers.append(present)
         return self.norm(x), Cache(layers, mask, first_slot + count)
+
+    def record_routes(self) -> contextlib.AbstractContextManager[Any]:
+        """`jr.routing.record_routes`, except that a model without experts records None."""
+        if self.config.num_local_experts:
+            return jr.routing.record_routes(self)
+        return contextlib.nullcontext(types.SimpleNamespace(routes=None))
 
     def logits(self, features: jax.Array) -> jax.Array:
         """Maps features (B, ..., D) to float32 logits (B, ..., V)."""

@@ -26,6 +26,33 @@ def group_advantages(rewards: np.ndarray) -> np.ndarray:
     return np.divide(centred, spread, out=np.zeros(rewards.shape), where=varied).astype(np.float32)
 
 
+def completion_logprobs(model: Decoder, samples: Samples, *, temperature: float) -> jax.Array:
+    """The model's log-probabilities (B, N) of the completions, along their routes if any."""
+    width, count = samples.tokens.shape[1], samples.logprobs.shape[1]
+    tokens, mask = jnp.asarray(samples.tokens), jnp.asarray(samples.mask)
+    # The last token predicts nothing, but a trace expects every token's route to be replayed.
+    fed = width if model.config.num_local_experts else width - 1
+    with jr.routing.replay_routes(model, samples.routes):
+        features, _ = model.features(tokens[:, :fed], mask[:, :fed])
+    logits = model.logits(features[:, width - count - 1 : width - 1]) / temperature
+    return logprobs_of(logits, tokens[:, -count:])
+
+
+def score(
+    model: Decoder, samples: Samples, *, mesh: Mesh, temperature: float = 1.0
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns `completion_logprobs` and the routes that the model took, without learning."""
+    with jax.set_mesh(mesh):
+        return jax.device_get(_score(model, shard_batch(samples, mesh), temperature))
+
+
+@jax.jit
+def _score(model: Decoder, samples: Samples, temperature: float) -> Any:
+    with model.record_routes() as recording:
+        logprobs = completion_logprobs(model, samples, temperature=temperature)
+    return logprobs, recording.routes
+
+
 def grpo_loss(
     model: Decoder, samples: Samples, advantages: jax.Array, *, temperature: float, clip: float
 ) -> jax.Array:
@@ -34,18 +61,20 @@ def grpo_loss(
     The ratio is taken against the rollout's own log-probabilities, so it also corrects for the
     gap between the served weights and the master weights.
     """
-    count = samples.logprobs.shape[1]
-    tokens, mask = jnp.asarray(samples.tokens), jnp.asarray(samples.mask)
-    features, _ = model.features(tokens[:, :-1], mask[:, :-1])
-    logits = model.logits(features[:, -count:]) / temperature
-    ratio = jnp.exp(logprobs_of(logits, tokens[:, -count:]) - samples.logprobs)
+    counted = jnp.asarray(samples.mask)[:, -samples.logprobs.shape[1] :]
+    ratio = jnp.exp(completion_logprobs(model, samples, temperature=temperature) - samples.logprobs)
     advantages = advantages[:, None]
     gain = jnp.minimum(ratio * advantages, ratio.clip(1 - clip, 1 + clip) * advantages)
-    return -jnp.where(mask[:, -count:], gain, 0).sum() / mask[:, -count:].sum()
+    return -jnp.where(counted, gain, 0).sum() / counted.sum()
 
 
 class Learner:
-    """Updates a model in place. Each step donates its parameters and the optimizer's state."""
+    """Updates a model in place. Each step donates the `trained` variables and the optimizer's state.
+
+    Attributes:
+        optimizer_state: What the next step starts from.
+        used_routes: The experts that the last step ran, if the model has any.
+    """
 
     def __init__(
         self,
@@ -55,20 +84,24 @@ class Learner:
         mesh: Mesh,
         temperature: float = 1.0,
         clip: float = 0.2,
+        trained: type[nnx.Variable] = nnx.Param,
     ) -> None:
-        self._model, self._mesh = model, mesh
-        graph, params = nnx.graphdef(model), nnx.state(model, nnx.Param)
+        self._model, self._mesh, self._trained = model, mesh, trained
+        self.used_routes: jax.Array | None = None
+        graph, params = nnx.graphdef(model), nnx.state(model, trained)
         with jax.set_mesh(mesh):
             self.optimizer_state = optimizer.init(params)
 
         def step(params: Any, state: Any, rest: Any, samples: Samples, advantages: Any) -> Any:
-            def loss_of(params: Any) -> jax.Array:
+            def loss_of(params: Any) -> tuple[jax.Array, jax.Array | None]:
                 model = nnx.merge(graph, params, rest)
-                return grpo_loss(model, samples, advantages, temperature=temperature, clip=clip)
+                with model.record_routes() as recording:
+                    loss = grpo_loss(model, samples, advantages, temperature=temperature, clip=clip)
+                return loss, recording.routes
 
-            loss, gradients = jax.value_and_grad(loss_of)(params)
+            outputs, gradients = jax.value_and_grad(loss_of, has_aux=True)(params)
             updates, state = optimizer.update(gradients, state, params)
-            return optax.apply_updates(params, updates), state, loss
+            return optax.apply_updates(params, updates), state, outputs
 
         # Left to choose, Auto axes may move a leaf, which wastes its donation and recompiles.
         kept = jax.tree.map(lambda leaf: leaf.sharding, (params, self.optimizer_state))
@@ -78,10 +111,10 @@ class Learner:
 
     def step(self, samples: Samples, advantages: np.ndarray) -> float:
         """Takes one optimizer step on samples with advantages (B,), and returns the loss."""
-        params, rest = nnx.state(self._model, nnx.Param), nnx.state(self._model, nnx.Not(nnx.Param))
+        params, rest = nnx.state(self._model, self._trained, ...)
         batch = shard_batch((samples, advantages), self._mesh)
         with jax.set_mesh(self._mesh):
-            params, self.optimizer_state, loss = self._step(
+            params, self.optimizer_state, (loss, self.used_routes) = self._step(
                 params, self.optimizer_state, rest, *batch
             )
         nnx.update(self._model, params)

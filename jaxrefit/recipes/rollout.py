@@ -72,7 +72,7 @@ class Rollout:
         answers = zip(problems, samples.completions(), strict=True)
         rewards = np.reshape([p.reward(answer) for p, answer in answers], (sampling.prompts, -1))
         arrays = {**samples._asdict(), "rewards": rewards}
-        return {name: array.tolist() for name, array in arrays.items()}
+        return {name: array.tolist() for name, array in arrays.items() if array is not None}
 
     def fingerprint(self) -> str:
         """The SHA-256 of the weights as they are held, with no cast."""

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 import jaxrefit as jr
 
-from .decoder import Cache, Decoder
+from .decoder import Cache, Decoder, with_room
 from .layout import shard_batch
 
 
@@ -21,6 +21,7 @@ class Samples(NamedTuple):
     tokens: np.ndarray  # (B, P + N), zero at padding.
     mask: np.ndarray  # (B, P + N), false at padding. The token that ends a completion counts.
     logprobs: np.ndarray  # (B, N), under the distribution that was sampled; zero at padding.
+    routes: np.ndarray | None = None  # (B, P + N, layers, experts per token), if there are experts.
 
     def completions(self) -> list[list[int]]:
         """Returns the generated tokens of each row, without padding."""
@@ -53,7 +54,13 @@ def generate(
     key = jax.device_put(key, jax.NamedSharding(mesh, jax.P()))
     with jax.set_mesh(mesh):
         arrays = _generate(model, tokens, mask, key, temperature, max_new_tokens, tuple(eos_ids))
-    return Samples(*jax.device_get(arrays))
+    samples = Samples(*jax.device_get(arrays))
+    if samples.routes is None:
+        return samples
+    dummy = np.arange(model.config.num_experts_per_tok)  # Padding needs a valid route too.
+    routes = np.where(samples.mask[..., None, None], samples.routes, dummy)
+    dtype = jr.routing.route_dtype(model.config.num_local_experts)
+    return samples._replace(routes=routes.astype(dtype))
 
 
 def _pad(
@@ -79,6 +86,7 @@ def _pad(
 class _Progress(NamedTuple):
     tokens: jax.Array  # (B, P + N)
     logprobs: jax.Array  # (B, P + N)
+    routes: jax.Array | None  # (B, P + N, layers, experts per token)
     features: jax.Array  # (B, 1, D), of the latest token.
     running: jax.Array  # (B, 1)
     cache: Cache
@@ -93,7 +101,7 @@ def _generate(
     temperature: float,
     count: int,
     eos_ids: tuple[int, ...],
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
     width = prompts.shape[1]
 
     def unfinished(progress: _Progress) -> jax.Array:
@@ -105,23 +113,25 @@ def _generate(
         token = jax.random.categorical(jax.random.fold_in(key, slot - width), logits)
         token = jnp.where(running, token, 0).astype(prompts.dtype)
         logprob = jnp.where(running, logprobs_of(logits, token), 0)
-        features, cache = model.features(token, running, progress.cache)
+        with model.record_routes() as recording:
+            features, cache = model.features(token, running, progress.cache)
         for eos in eos_ids:
             running &= token != eos
-        return _Progress(
-            jax.lax.dynamic_update_slice_in_dim(progress.tokens, token, slot, axis=1),
-            jax.lax.dynamic_update_slice_in_dim(progress.logprobs, logprob, slot, axis=1),
-            features,
-            running,
-            cache,
+        tokens, logprobs, routes = jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, slot, axis=1),
+            (progress.tokens, progress.logprobs, progress.routes),
+            (token, logprob, recording.routes),
         )
+        return _Progress(tokens, logprobs, routes, features, running, cache)
 
-    features, cache = model.features(prompts, mask)
-    tokens = jnp.pad(prompts, ((0, 0), (0, count)))
+    with model.record_routes() as recording:
+        features, cache = model.features(prompts, mask)
+    tokens, routes = with_room((prompts, recording.routes), count)
     logprobs = jnp.zeros_like(tokens, jnp.float32)
-    start = _Progress(tokens, logprobs, features[:, -1:], mask[:, -1:], cache.reserve(count))
+    cache = cache.reserve(count)
+    start = _Progress(tokens, logprobs, routes, features[:, -1:], mask[:, -1:], cache)
     end = jax.lax.while_loop(unfinished, extend, start)
-    return end.tokens, end.cache.mask, end.logprobs[:, width:]
+    return end.tokens, end.cache.mask, end.logprobs[:, width:], end.routes
 
 
 def logprobs_of(logits: jax.Array, tokens: jax.Array) -> jax.Array:
