@@ -1,0 +1,198 @@
+"""Arrays on any mesh, in one process or several: where they go, and their shards on the host."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxrefit.core import bits
+from jaxrefit.core.bits import Shape
+from jaxrefit.core.errors import InputError
+from jaxrefit.core.sharding import host_zeros
+
+Box = tuple[range, ...]  # The indices that a part of an array has along each axis.
+
+ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a loaded array goes: a sharding, NumPy (``on_host``), or else the default device."""
+
+    sharding: Sharding | None = None
+    on_host: bool = False
+
+
+def placement_of(leaf: Any, name: str) -> Placement:
+    """The placement that a target's leaf asks for."""
+    if isinstance(leaf, jax.core.Tracer):
+        raise InputError(f"{name}: expected an array, found a tracer. Load outside jax.jit.")
+    if isinstance(leaf, np.ndarray):
+        return Placement(on_host=True)
+    sharding = leaf.sharding
+    if isinstance(leaf, jax.Array) and not leaf.committed and sharding.num_devices == 1:
+        sharding = None  # It is free to join a computation on any mesh, and so must the result be.
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
+        sharding = _on_current_mesh(sharding, name)
+    if not is_key(leaf) and leaf.dtype in bits.DTYPE_NAMES and not bits.jax_holds(leaf.dtype):
+        if sharding is not None:
+            raise InputError(
+                f"{name}: JAX would cut {leaf.dtype} to 32 bits. Turn on jax_enable_x64, "
+                "or give a NumPy array as the target."
+            )
+        return Placement(on_host=True)
+    try:
+        if sharding is not None:
+            sharding.shard_shape(leaf.shape)
+    except ValueError as error:
+        raise InputError(
+            f"{name}: expected a sharding that divides {leaf.shape}: {error}"
+        ) from None
+    return Placement(sharding)
+
+
+def _on_current_mesh(sharding: NamedSharding, name: str) -> NamedSharding | None:
+    """``eval_shape`` leaves the devices out of the shardings that it returns."""
+    if sharding.mesh.empty:
+        return None
+    mesh = jax.sharding.get_mesh()
+    if mesh.shape_tuple != sharding.mesh.shape_tuple:
+        raise InputError(
+            f"{name}: expected a sharding that names devices, found one on {sharding.mesh}. "
+            "Make this call under jax.set_mesh, or give the leaf a concrete mesh."
+        )
+    return NamedSharding(mesh, sharding.spec, memory_kind=sharding.memory_kind)
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def check_values(leaf: Any, name: str) -> None:
+    """Refuses an array whose values cannot be read."""
+    if isinstance(leaf, jax.core.Tracer):
+        raise InputError(f"{name}: expected an array, found a tracer. Save outside jax.jit.")
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise InputError(f"{name}: expected an array, found a ShapeDtypeStruct, with no values.")
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise InputError(f"{name}: expected an array, found a masked one. Save its data and mask.")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise InputError(
+            f"{name}: expected a live array, found one that was donated or deleted. "
+            "Use the state that the donating call returned."
+        )
+
+
+def spans_processes(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
+
+
+@contextlib.contextmanager
+def no_mesh() -> Iterator[None]:
+    """Leaves the caller's mesh, which an array on other devices would clash with."""
+    with contextlib.ExitStack() as stack:
+        if not jax.sharding.get_abstract_mesh().empty:
+            stack.enter_context(jax.set_mesh(None))
+        yield
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
+    return tuple(range(n)[s] for s, n in zip(index, shape, strict=True))
+
+
+def slices(box: Box) -> tuple[Any, ...]:
+    """The index of a box. It gives a view even of an array with no axes."""
+    return (*(slice(r.start, r.stop, r.step) for r in box), ...)
+
+
+def overlap(part: Box, shard: Box) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """What two boxes share, as an index into each, or None. ``shard`` has steps of 1."""
+    in_part, in_shard = [], []
+    for p, s in zip(part, shard, strict=True):
+        first, stop = (len(range(p.start, min(end, p.stop), p.step)) for end in (s.start, s.stop))
+        if first >= stop:
+            return None
+        in_part.append(range(first, stop))
+        in_shard.append(range(p[first] - s.start, p[stop - 1] - s.start + 1, p.step))
+    return slices(tuple(in_part)), slices(tuple(in_shard))
+
+
+def copy_bits(destination: np.ndarray, source: np.ndarray) -> None:
+    """``destination[...] = source``, as integers, which NumPy moves far faster than bfloat16."""
+    size = source.dtype.itemsize
+    words = np.dtype(f"u{size}") if size <= 8 else source.dtype
+    np.copyto(destination.view(words), source.view(words))
+
+
+def host_view(shard: jax.Array) -> np.ndarray:
+    """The values of a one-device array.
+
+    ``np.asarray`` alone would leave a host copy cached in the array for as long as it lives.
+    """
+    with no_mesh():
+        return np.asarray(jax.device_put(shard, shard.sharding))
+
+
+def to_host(array: Any) -> np.ndarray:
+    """A whole array. If it spans processes, all of them must make this call."""
+    if isinstance(array, np.ndarray):
+        return array
+    if spans_processes(array) and not array.is_fully_replicated:
+        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
+        with no_mesh():
+            array = jax.jit(_identity, out_shardings=everywhere)(array)
+    if array.is_fully_replicated:
+        return host_view(array.addressable_data(0))
+    result = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            copy_bits(result[shard.index], host_view(shard.data))
+    return result
+
+
+def _identity(array: jax.Array) -> jax.Array:
+    return array
+
+
+def assemble(
+    shape: Shape, dtype: np.dtype, placement: Placement, fill: Callable[[Box, np.ndarray], None]
+) -> Any:
+    """An array made a shard at a time: ``fill(box, zeros)`` writes each on the host."""
+
+    def made(box: Box) -> np.ndarray:
+        values = host_zeros(tuple(map(len, box)), dtype)
+        fill(box, values)
+        return values
+
+    if placement.on_host:
+        return made(whole(shape))
+    with no_mesh():
+        if (sharding := placement.sharding) is None:
+            return jax.device_put(made(whole(shape))).block_until_ready()
+        holders = defaultdict(list)
+        for device, index in sharding.addressable_devices_indices_map(shape).items():
+            holders[box_of(index or (), shape)].append(device)
+        shards = []
+        for box, devices in holders.items():
+            homes = [
+                jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+                for device in devices
+            ]
+            shards += jax.block_until_ready(jax.device_put([made(box)] * len(homes), homes))
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards, dtype=dtype)
+
+
+def place(values: np.ndarray, placement: Placement) -> Any:
+    """A copy of host values, which every process holds, where ``placement`` says."""
+    return assemble(
+        values.shape, values.dtype, placement, lambda box, out: copy_bits(out, values[slices(box)])
+    )
