@@ -1,17 +1,11 @@
 """Reads a Hugging Face Llama or Granite MoE directory: its `config.json` and its safetensors."""
 
-import contextlib
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-import safetensors
-from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -46,6 +40,7 @@ _MULTIPLIERS = (
 )
 _THEIR_NAMES = {
     "embed": "embed_tokens",
+    "head": "lm_head",
     "attn": "self_attn",
     "attn_norm": "input_layernorm",
     "mlp_norm": "post_attention_layernorm",
@@ -56,8 +51,6 @@ _THEIR_EXPERT_NAMES = {
     "gate_up_proj": "input_linear",
     "down_proj": "output_linear",
 }
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_FLOATS = ("BF16", "F16", "F32")
 
 
 def read_architecture(directory: Path) -> DecoderConfig:
@@ -133,94 +126,24 @@ def load_decoder(name: str | Path, mesh: Mesh, dtype: DTypeLike = jnp.float32) -
     Every name, shape and dtype is checked first. Then the tensors are read one at a time.
     """
     directory = model_directory(name)
-    model = abstract_decoder(read_architecture(directory), mesh, dtype)
-    names = _THEIR_NAMES | (_THEIR_EXPERT_NAMES if model.config.num_local_experts else {})
-    flat = nnx.to_flat_state(nnx.state(model))
-    variables = {_their_name(path, names): (path, variable) for path, variable in flat}
-    with _open_tensors(directory) as files:
-        if model.config.tie_word_embeddings and _HEAD in files:
-            if _EMBEDDING in files:
-                _check_tie(directory, files)
-                del files[_HEAD]
-            else:
-                variables[_HEAD] = variables.pop(_EMBEDDING)
-        _check_names(directory, expected=set(variables), found=set(files))
-        for tensor, (path, variable) in variables.items():
-            shape = variable.shape
-            shape = (*shape[:-2], shape[-1], shape[-2]) if _is_transposed(path) else shape
-            header = files[tensor].get_slice(tensor)
-            if tuple(header.get_shape()) != shape or header.get_dtype() not in _FLOATS:
-                raise jr.RefitError(
-                    f"{directory}: {tensor}: expected shape {shape}, as config.json implies, in "
-                    f"one of {', '.join(_FLOATS)}; found {tuple(header.get_shape())} in "
-                    f"{header.get_dtype()}"
-                )
-        for tensor, (path, variable) in variables.items():
-            values = files[tensor].get_tensor(tensor)
-            values = np.ascontiguousarray(values.mT if _is_transposed(path) else values, dtype)
-            variable.set_value(jax.device_put(values, variable.get_value().sharding))
-    return model
+    config = read_architecture(directory)
+    renamed = _THEIR_NAMES | (_THEIR_EXPERT_NAMES if config.num_local_experts else {})
 
+    def their_tensor(path: str) -> Any:
+        *modules, leaf = path.split(".")
+        prefix = [] if modules == ["head"] else ["model"]
+        name = ".".join([*prefix, *(renamed.get(key, key) for key in modules), "weight"])
+        transpose = leaf == "kernel" and modules[-1] != "gate_up_proj"
+        return jr.checkpoint.HFTensor(name, transpose=transpose)
 
-def _is_transposed(path: tuple[Any, ...]) -> bool:
-    return path[-1] == "kernel" and path[-2] != "gate_up_proj"
-
-
-def _their_name(path: tuple[Any, ...], names: dict[str, str]) -> str:
-    if path[0] == "head":
-        return _HEAD
-    return ".".join(["model", *(names.get(key, str(key)) for key in path[:-1]), "weight"])
-
-
-@contextlib.contextmanager
-def _open_tensors(directory: Path) -> Iterator[dict[str, Any]]:
-    """Maps the name of each tensor to the open file that holds it."""
-    single, index = directory / "model.safetensors", directory / "model.safetensors.index.json"
-    if single.exists():
-        paths = [single]
-    elif index.exists():
-        listed = _read_json(index).get("weight_map")
-        if not isinstance(listed, dict):
-            raise jr.RefitError(f"{index}: weight_map: expected a mapping, found {listed!r}")
-        paths = sorted({directory / str(file) for file in listed.values()})
-    else:
-        raise jr.RefitError(f"{directory}: expected {single.name} or {index.name}, found neither")
-
-    with contextlib.ExitStack() as stack:
-        files: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
-            except (OSError, safetensors.SafetensorError) as error:
-                raise jr.RefitError(f"{path}: {error}. Copy or download it again.") from None
-            for tensor in file.keys():  # noqa: SIM118 (The file is not iterable.)
-                if tensor in files:
-                    raise jr.RefitError(f"{path}: {tensor}: an earlier shard holds it too")
-                # Older exports carry this table, which follows from rope_theta and is no weight.
-                if not tensor.endswith(".rotary_emb.inv_freq"):
-                    files[tensor] = file
-        yield files
-
-
-def _check_tie(directory: Path, files: dict[str, Any]) -> None:
-    head, embedding = (files[name].get_tensor(name) for name in (_HEAD, _EMBEDDING))
-    if not np.array_equal(head, embedding):
-        raise jr.RefitError(
-            f"{directory}: config.json ties {_HEAD} to {_EMBEDDING}, but the two differ. "
-            f"Set tie_word_embeddings to false to load both."
-        )
-
-
-def _check_names(directory: Path, *, expected: set[str], found: set[str]) -> None:
-    problems = []
-    for label, names in (("missing", expected - found), ("unexpected", found - expected)):
-        if names:
-            more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-            problems.append(f"{label} {', '.join(sorted(names)[:5])}{more}")
-    if problems:
-        raise jr.RefitError(
-            f"{directory}: the tensors do not match config.json: {'; '.join(problems)}"
-        )
+    return jr.checkpoint.load_hf(
+        directory,
+        abstract_decoder(config, mesh, dtype),
+        names=their_tensor,
+        cast=True,
+        # Older exports carry this table, which follows from rope_theta and is no weight.
+        ignore=r"\.rotary_emb\.inv_freq$",
+    )
 
 
 def _read_json(file: Path) -> dict[str, Any]:

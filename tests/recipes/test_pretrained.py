@@ -7,7 +7,7 @@ import pytest
 
 import jaxrefit as jr
 from jaxrefit.recipes.pretrained import load_decoder, read_architecture, read_eos_ids
-from tests.recipes.llama import mesh_of, random_tensors, write_model
+from tests.recipes.llama import GRANITE, mesh_of, random_tensors, write_model
 
 QUERIES = "model.layers.1.self_attn.q_proj.weight"
 
@@ -58,6 +58,15 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(tmp_path, key, val
         read_architecture(write_model(tmp_path, {}, **{key: value}))
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("num_experts_per_tok", 7), ("num_local_experts", 0), ("logits_scaling", "6")],
+)
+def test_a_bad_setting_of_a_mixture_of_experts_is_refused_by_name(tmp_path, key, value):
+    with pytest.raises(jr.RefitError, match=rf"config\.json: {key}"):
+        read_architecture(write_model(tmp_path, {}, **GRANITE | {key: value}))
+
+
 def test_settings_that_are_left_out_or_moved(tmp_path):
     moved = {"rope_type": "default", "rope_theta": 123}
     write_model(tmp_path, {}, hidden_size=72, head_dim=None, rope_parameters=moved)
@@ -68,11 +77,11 @@ def test_settings_that_are_left_out_or_moved(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({QUERIES: None}, f"missing {QUERIES}"),
-        ({"lm_head.weight": None}, "missing lm_head.weight"),
-        ({"lm_head.bias": np.zeros(30, np.float32)}, "unexpected lm_head.bias"),
+        ({QUERIES: None}, f"{QUERIES}: .* not in the files"),
+        ({"lm_head.weight": None}, "lm_head.weight: .* not in the files"),
+        ({"lm_head.bias": np.zeros(30, np.float32)}, "lm_head.bias: .* not in the target"),
         ({QUERIES: np.zeros((24, 36), np.float32)}, rf"{QUERIES}: .*\(36, 24\).*\(24, 36\)"),
-        ({QUERIES: np.zeros((36, 24), np.int8)}, rf"{QUERIES}: .* in I8"),
+        ({QUERIES: np.zeros((36, 24), np.int8)}, rf"{QUERIES}: .* found int8"),
     ],
 )
 def test_a_wrong_tensor_is_refused_by_name(tmp_path, changes, message):
@@ -83,7 +92,7 @@ def test_a_wrong_tensor_is_refused_by_name(tmp_path, changes, message):
 
 def test_a_tied_head_may_be_stored_under_either_name_but_not_differ(tmp_path):
     tensors = random_tensors()
-    with pytest.raises(jr.RefitError, match=r"ties lm_head\.weight .* the two differ"):
+    with pytest.raises(jr.RefitError, match=r"lm_head\.weight is tied .* the two differ"):
         load(write_model(tmp_path / "differ", tensors, tie_word_embeddings=True))
     head = tensors["lm_head.weight"]
     del tensors["model.embed_tokens.weight"]
