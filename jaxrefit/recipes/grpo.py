@@ -69,7 +69,7 @@ def grpo_loss(
 
 
 class Learner:
-    """Updates a model in place. Each step donates the `trained` variables and the optimizer's state.
+    """Updates a model in place. A step donates the `trained` variables and the optimizer state.
 
     Attributes:
         optimizer_state: What the next step starts from.

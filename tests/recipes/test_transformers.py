@@ -6,25 +6,51 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+import jaxrefit as jr
 from jaxrefit.recipes.hub import model_directory
-from jaxrefit.recipes.pretrained import load_decoder
+from jaxrefit.recipes.pretrained import load_decoder, read_architecture
 from tests.recipes.llama import GRANITE, mesh_of
 
 pytestmark = pytest.mark.oracle
+
+
+def close_calls(scores, k):
+    """Routes that settle each near tie as `scores` do, and leave all else to the router.
+
+    Rounding decides a near tie, and one other expert moves the logits of every later token.
+    """
+    ordered = np.sort(scores)
+    close = ordered[..., -k] - ordered[..., -k - 1] < 1e-4
+    print(f"{close.sum()} near ties in {close.size} routes")
+    return np.where(close[..., None], np.argsort(-scores)[..., :k], -1)
 
 
 def largest_gap(directory, mesh, tokens, mask):
     import torch
     import transformers
 
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32)
+    k = read_architecture(directory).num_experts_per_tok
+    options = {"output_router_logits": True, "experts_implementation": "eager"} if k else {}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        directory, dtype=torch.float32, **options
+    )
     with torch.no_grad():
         positions = torch.tensor(mask.cumsum(-1) - 1).clamp(min=0)
-        expected = theirs(torch.tensor(tokens), torch.tensor(mask), positions).logits.numpy()
+        outputs = theirs(torch.tensor(tokens), torch.tensor(mask), positions)
     del theirs
+    expected, routes = outputs.logits.numpy(), None
+    if k:
+        scores = [layer.numpy().reshape(*tokens.shape, -1) for layer in outputs.router_logits]
+        routes = close_calls(np.stack(scores, axis=2), k)
+
+    @jax.jit
+    def logits(model, routes):
+        with jr.routing.replay_routes(model, routes):
+            return model(tokens, mask)
+
     ours = load_decoder(directory, mesh, jnp.float32)
     with jax.set_mesh(mesh):
-        found = np.asarray(jax.jit(type(ours).__call__)(ours, tokens, mask))
+        found = np.asarray(logits(ours, routes))
     gap = np.abs(found - expected)[mask].max()
     print(f"largest gap {gap:.1e}, largest logit {np.abs(expected[mask]).max():.1f}")
     return gap
@@ -64,7 +90,7 @@ def test_a_random_model_saved_by_transformers(tmp_path, family, tied):
     ("name", "ways"),
     [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 3),
-        ("ibm-granite/granite-3.1-1b-a400m-instruct", 2),  # 2.7 GB, and 8 GB of memory.
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", 2),  # 2.7 GB, and 10 GB of memory.
     ],
     ids=["smollm2", "granite"],
 )
