@@ -38,6 +38,11 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         action="store_true",
         help="only warn of a dummy route in the middle of a sequence",
     )
+    parser.add_argument(
+        "--train-only",
+        action="store_true",
+        help="expect no prev-logprob stage, for a trainer that has no such pass",
+    )
     parser.set_defaults(command=_check)
 
 
@@ -63,6 +68,7 @@ def _check(arguments: argparse.Namespace) -> int:
         require_cp_identity=arguments.require_cp_identity,
         max_fallback=arguments.max_fallback,
         allow_dummy_routes=arguments.allow_dummy_routes,
+        train_only=arguments.train_only,
     )
     print(report)
     return 0 if report.passed else 1

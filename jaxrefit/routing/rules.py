@@ -1,0 +1,263 @@
+"""The rules that follow a sample's routes from the rollout into the model: 2 to 7."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrefit.routing import journal
+from jaxrefit.routing.reader import Record
+from jaxrefit.routing.report import TraceFinding
+from jaxrefit.routing.summaries import read_marks
+
+Findings = Iterator[TraceFinding]
+
+
+class Trace:
+    """Records in order of time, with the replay stages that they must cover."""
+
+    def __init__(self, records: list[Record], stages: Sequence[str]) -> None:
+        self.records, self.stages = records, stages
+        self.references: dict[str, Record] = {}
+        self._reused = set()
+        for record in self.of(journal.ROLLOUT):
+            if _hash(self.references.setdefault(record["key"], record)) != _hash(record):
+                self._reused.add(record["key"])
+        self._numbers = {r["payload_idx"]: r["layer_number"] for r in self.of(journal.ASSIGNMENT)}
+
+    def of(self, event: str, stage: str | None = None) -> list[Record]:
+        return [r for r in self.records if r["event"] == event and stage in (None, r.get("stage"))]
+
+    def layer(self, payload_idx: int) -> dict[str, Any]:
+        """Both names of a layer, as fields of a finding."""
+        return {"payload_idx": payload_idx, "layer": self._numbers.get(payload_idx)}
+
+    def hint(self, key: str) -> str:
+        if key not in self._reused:
+            return ""
+        return " Several rollouts have this key: use one key a sample, and one directory a run."
+
+
+def fetches_match(trace: Trace) -> Findings:
+    """Rule 2."""
+    fetches = collections.defaultdict(list)
+    for record in trace.of(journal.FETCH):
+        fetches[record["key"], record["stage"]].append(record)
+    stages = [journal.FETCH_STAGE_OF[stage] for stage in trace.stages]
+    for (key, reference), stage in itertools.product(trace.references.items(), stages):
+        place: dict[str, Any] = {"rule": 2, "key": key, "stage": stage}
+        if not fetches[key, stage]:
+            yield TraceFinding(**place, message="the sample was rolled out, but never fetched.")
+        for fetch in fetches[key, stage]:
+            for fields, message in _fetch_differences(trace, reference, fetch):
+                message += trace.hint(key)
+                yield TraceFinding(**place, **fields, rank=fetch["rank"], message=message)
+
+
+def _fetch_differences(
+    trace: Trace, reference: Record, fetch: Record
+) -> Iterator[tuple[dict[str, Any], str]]:
+    expected, found = (r["routed_experts"]["valid_shape"] for r in (reference, fetch))
+    if expected != found or _hash(reference) != _hash(fetch):
+        pairs = zip(reference["layer_digests"], fetch["layer_digests"], strict=False)
+        layers = [index for index, (a, b) in enumerate(pairs) if a != b]
+        fields, message = {}, "the fetched routes are not the rollout's"
+        if layers:
+            entry = {"spans": [[0, found[0]]], "marks": fetch["layer_marks"][layers[0]]}
+            token = _first_difference(reference["layer_marks"][layers[0]], [entry])
+            fields = trace.layer(layers[0]) | {"token": token}
+            message += f", in payload_idx {_ranges(layers)}"
+        if expected != found:
+            message += f": expected shape {expected}, found {found}"
+        yield fields, f"{message}."
+    if fetch.get("input_ids") is not None:
+        if reference.get("input_ids") is None:
+            yield {}, "the fetch has input_ids, but the rollout traced none to compare them with."
+        elif _hash(reference, "input_ids") != _hash(fetch, "input_ids"):
+            yield {}, "the fetched input_ids are not the rollout's."
+
+
+def stages_replay(trace: Trace) -> Findings:
+    """Rule 3."""
+    for stage in trace.stages:
+        if not trace.of(journal.ASSIGNMENT, stage):
+            yield TraceFinding(rule=3, stage=stage, message="no routes were assigned to any layer.")
+        seen = {record["action"] for record in trace.of(journal.ACTION, stage)}
+        for action in (journal.FORWARD, journal.BACKWARD)[: 2 if stage == "train" else 1]:
+            if action not in seen:
+                yield TraceFinding(rule=3, stage=stage, message=f"there is no {action} action.")
+
+
+def forwards_match(trace: Trace, required: bool) -> Findings:
+    """Rule 4."""
+    records = trace.of(journal.VERIFY)
+    if required and not records:
+        advice = "Set JAXREFIT_R3_TRACE_VERIFY_FORWARD=1, and pass used= to trace_replay."
+        yield TraceFinding(rule=4, message=f"there is no forward-verify record. {advice}")
+    for record in records:
+        if not record["matches_expected"]:
+            mismatch = record.get("mismatch") or {}
+            detail = f": {mismatch['message']}" if mismatch else ""
+            yield TraceFinding(
+                rule=4,
+                **_place(record),
+                key=mismatch.get("key"),
+                token=mismatch.get("token"),
+                message=f"the model did not use the installed routes{detail}.",
+            )
+
+
+def identity_verified(trace: Trace, required: bool) -> Findings:
+    """Rule 5."""
+    records = trace.of(journal.CONTEXT_PARALLEL)
+    if required and not any(r.get("cp_token_identity_verified_count") for r in records):
+        yield TraceFinding(rule=5, message="no context-parallel record has a verified token.")
+
+
+def installed_match(trace: Trace) -> Findings:
+    """Rule 6."""
+    # By stage, key and payload_idx, then by content, so that identical entries count once.
+    entries: dict[Any, dict[Any, Record]] = collections.defaultdict(dict)
+    readable = set()
+    for record in (r for stage in trace.stages for r in trace.of(journal.ASSIGNMENT, stage)):
+        stage, index = record["stage"], record["payload_idx"]
+        if record.get("samples") is None:
+            message = (
+                "the installed rows cannot be traced to samples. Trace the fetch first, and "
+                "pass keys= and token_identity= if the rows are not the fetched (B, S)."
+            )
+            yield TraceFinding(rule=6, **_place(record), payload_idx=index, message=message)
+            continue
+        readable.add((stage, index))
+        for key, entry in record["samples"].items():
+            content = entry["rows"], entry["digest"]
+            entries[stage, key, index].setdefault(content, entry | {"rank": record["rank"]})
+
+    for (key, reference), stage in itertools.product(trace.references.items(), trace.stages):
+        layers = {
+            index: list(entries[stage, key, index].values())
+            for index in range(len(reference["layer_digests"]))
+            if (stage, index) in readable  # One that is not has a failure of its own.
+        }
+        if wrong := [i for i, parts in layers.items() if not _adds_up(reference, i, parts)]:
+            yield _not_installed(trace, reference, stage, wrong, layers[wrong[0]])
+
+
+def layers_agree(trace: Trace) -> Findings:
+    """The rest of rule 6: each layer took its own slice, and its forward check expected that."""
+    for stage in trace.stages:
+        records = trace.of(journal.ASSIGNMENT, stage)
+        pairs = {(record["layer_number"], record["payload_idx"]): record for record in records}
+        for before, after in itertools.pairwise(sorted(pairs)):
+            if before[0] == after[0] or before[1] >= after[1]:
+                message = (
+                    "expected payload_idx to rise with the layer, but layer "
+                    f"{after[0]} was given payload_idx {after[1]}."
+                )
+                yield TraceFinding(
+                    rule=6, **_place(pairs[before]), payload_idx=before[1], message=message
+                )
+    assigned = {(*_place(r).values(), r["tensor"]["sha256"]) for r in trace.of(journal.ASSIGNMENT)}
+    for record in trace.of(journal.VERIFY):
+        if (*_place(record).values(), record["expected"]["sha256"]) not in assigned:
+            message = "the forward check expected routes that were never assigned to this layer."
+            yield TraceFinding(rule=6, **_place(record), message=message)
+
+
+def _adds_up(reference: Record, index: int, parts: list[Record]) -> bool:
+    total = sum(part["rows"] for part in parts), sum(int(part["digest"], 16) for part in parts)
+    expected = reference["valid_length"], int(reference["layer_digests"][index], 16)
+    return (total[0], total[1] % 2**64) == expected
+
+
+def _not_installed(
+    trace: Trace, reference: Record, stage: str, wrong: list[int], parts: list[Record]
+) -> TraceFinding:
+    token = _first_difference(reference["layer_marks"][wrong[0]], parts)
+    culprits = [p for p in parts if token in _wrong_rows(reference["layer_marks"][wrong[0]], p)]
+    rows, length = sum(part["rows"] for part in parts), reference["valid_length"]
+    message = f"the installed routes are not the rollout's, in payload_idx {_ranges(wrong)}"
+    if rows != length:
+        message += f": expected {length:,} rows, found {rows:,}"
+    return TraceFinding(
+        rule=6,
+        key=reference["key"],
+        stage=stage,
+        **trace.layer(wrong[0]),
+        token=token,
+        rank=culprits[0]["rank"] if culprits else None,
+        message=f"{message}.{trace.hint(reference['key'])}",
+    )
+
+
+def _first_difference(marks: str, parts: list[Record]) -> int | None:
+    """The first position that ``parts`` get wrong or leave out, or else the first they repeat."""
+    length = len(read_marks(marks))
+    positions = np.concatenate([np.arange(0), *map(_positions, parts)])
+    held = np.bincount(positions[positions < length], minlength=length)
+    wrong = np.concatenate([np.flatnonzero(held == 0), *(_wrong_rows(marks, p) for p in parts)])
+    if not wrong.size:
+        wrong = np.flatnonzero(held > 1)
+    return int(wrong.min()) if wrong.size else None
+
+
+def _wrong_rows(marks: str, part: Record) -> np.ndarray:
+    expected = np.append(read_marks(marks).astype(np.int32), -1)  # No mark matches past the end.
+    positions = _positions(part)
+    return positions[expected.take(positions, mode="clip") != read_marks(part["marks"])]
+
+
+def _positions(part: Record) -> np.ndarray:
+    return np.concatenate([np.arange(*span) for span in part["spans"]])
+
+
+def nothing_missing(trace: Trace) -> Findings:
+    """Rule 7."""
+    layers = max((len(r["layer_digests"]) for r in trace.references.values()), default=0)
+    for stage in trace.stages:
+        if not (records := trace.of(journal.ASSIGNMENT, stage)):
+            continue
+        for first, names in _gaps({r["payload_idx"] for r in records}, layers):
+            message = f"no routes were assigned to payload_idx {names}, of {layers} layers."
+            yield TraceFinding(rule=7, stage=stage, **trace.layer(first), message=message)
+        size = max(record["world_size"] for record in records)
+        for first, names in _gaps({r["rank"] for r in records}, size):
+            message = f"there is no assignment from rank {names}, of {size}. Gather every file."
+            yield TraceFinding(rule=7, stage=stage, rank=first, message=message)
+    shards = trace.of(journal.CONTEXT_PARALLEL)
+    for stage in dict.fromkeys(record["stage"] for record in shards):
+        records = trace.of(journal.CONTEXT_PARALLEL, stage)
+        size = max(record["cp_size"] for record in records)
+        for _, names in _gaps({r["cp_rank"] for r in records}, size):
+            message = (
+                f"there is no record of cp_rank {names}, of {size}. A process that holds several "
+                "needs JAXREFIT_R3_TRACE_MICROBATCHES of at least that many."
+            )
+            yield TraceFinding(rule=7, stage=stage, message=message)
+
+
+def _gaps(present: set[int], size: int) -> Iterator[tuple[int, str]]:
+    """The start and the name of each run of numbers below ``size`` that are not present."""
+    for before, after in itertools.pairwise([-1, *sorted(n for n in present if n < size), size]):
+        if after - before > 1:
+            yield before + 1, _range(before + 1, after - 1)
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in group] for _, group in groups)
+    return ", ".join(_range(run[0], run[-1]) for run in runs)
+
+
+def _range(first: int, last: int) -> str:
+    return f"{first}-{last}" if last > first else str(first)
+
+
+def _hash(record: Record, field: str = "routed_experts") -> str:
+    return record[field]["valid_sha256"]
+
+
+def _place(record: Record) -> dict[str, Any]:
+    return {"stage": record["stage"], "layer": record["layer_number"], "rank": record["rank"]}

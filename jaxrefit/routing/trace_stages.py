@@ -1,0 +1,294 @@
+"""Records of what a trainer installs and uses in one stage: ``prev-logprob`` or ``train``.
+
+All of it runs on the host, between jitted calls. A callback would fire twice under remat, and
+would make the traced program differ from the one that trains.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrefit.core.errors import InputError, MismatchError, check_count
+from jaxrefit.routing import journal, packing
+from jaxrefit.routing.journal import r3_trace_enabled, r3_trace_verify_forward_enabled
+from jaxrefit.routing.rows import first_index, integers, is_fallback
+from jaxrefit.routing.summaries import sample_entries, tensor_summary
+from jaxrefit.routing.trace_payloads import check_name, checked_keys
+
+_Owners = tuple[list[str], np.ndarray]  # The keys, and the identity (N, 3) of N rows.
+
+
+@dataclasses.dataclass
+class _Stage:
+    name: str
+    step: int
+    file: journal.Journal
+    microbatches: int = 0
+    identity: np.ndarray | None = None  # Of the latest context-parallel call.
+    owners: dict[int, _Owners | None] = dataclasses.field(default_factory=dict)  # By layer.
+
+    def write(self, event: str, fields: dict[str, Any]) -> None:
+        self.file.write(event, self.step, fields | {"stage": self.name})
+
+    def find_owners(self, rows: int, keys: Any, identity: Any) -> _Owners | None:
+        """Whose tokens ``rows`` rows are, or None if that cannot be told."""
+        fetched = self.file.latest_fetch.get(journal.FETCH_STAGE_OF.get(self.name, self.name))
+        identity = self.identity if identity is None else packing.checked_identity(identity)
+        if keys is not None:
+            keys = checked_keys(keys, len(fetched.keys) if fetched and identity is None else None)
+        if fetched is not None:
+            keys = fetched.keys if keys is None else keys
+            identity = packing.token_identity(fetched.mask) if identity is None else identity
+        if keys is None or identity is None or identity.size != 3 * rows:
+            return None
+        identity = identity.reshape(rows, 3)
+        return None if (identity[identity[:, 2] != 0, 0] >= len(keys)).any() else (keys, identity)
+
+
+_STAGE: contextvars.ContextVar[_Stage | None] = contextvars.ContextVar("stage", default=None)
+
+
+def _traced_stage() -> _Stage | None:
+    return _STAGE.get() if r3_trace_enabled() else None
+
+
+@contextlib.contextmanager
+def r3_trace_stage(stage: str) -> Iterator[None]:
+    """Marks a block as one step of ``"prev-logprob"`` or ``"train"``, in this thread or task."""
+    entered = None
+    if r3_trace_enabled():
+        file = journal.current_journal()
+        step = file.next_step(f"replay {check_name('stage', stage)}")
+        entered = None if step is None else _Stage(stage, step, file)
+    token = _STAGE.set(entered)
+    try:
+        yield
+    finally:
+        _STAGE.reset(token)
+
+
+def maybe_r3_trace_stage(stage: str, *, enabled: bool) -> contextlib.AbstractContextManager[None]:
+    """``r3_trace_stage``, or a no-op if ``enabled`` is false or tracing is off."""
+    return r3_trace_stage(stage) if enabled and r3_trace_enabled() else contextlib.nullcontext()
+
+
+def trace_cp_routed_experts(
+    *,
+    routed_experts_cp_sharded: Any,
+    token_identity_cp_sharded: Any = None,
+    input_ids_cp_sharded: Any = None,
+    cp_token_identity_verified_count: int | None = None,
+    cp_rank: int,
+    cp_size: int,
+) -> None:
+    """Records one context-parallel shard. Later assignments of the stage take its identity."""
+    if (stage := _traced_stage()) is None:
+        return
+    packing.check_cp_rank(cp_rank, cp_size)
+    identity, ids = token_identity_cp_sharded, input_ids_cp_sharded
+    stage.identity = None if identity is None else packing.checked_identity(identity).copy()
+    stage.microbatches += 1
+    if stage.microbatches > journal.limit("R3_TRACE_MICROBATCHES"):
+        return
+    if (count := cp_token_identity_verified_count) is not None:
+        count = check_count("cp_token_identity_verified_count", count, 0)
+    fields = {
+        "microbatch_idx": stage.microbatches,
+        "cp_rank": int(cp_rank),
+        "cp_size": int(cp_size),
+        "tensor": _summary("routed_experts_cp_sharded", routed_experts_cp_sharded),
+        "token_identity": None if stage.identity is None else tensor_summary(stage.identity),
+        "input_ids": None if ids is None else _summary("input_ids_cp_sharded", ids),
+        "cp_token_identity_verified_count": count,
+    }
+    stage.write(journal.CONTEXT_PARALLEL, fields)
+
+
+def trace_router_replay_assignment(
+    *,
+    layer_number: int,
+    payload_idx: int,
+    replay_tensor: Any,
+    keys: Sequence[str] | None = None,
+    token_identity: Any = None,
+) -> None:
+    """Records the routes (..., K) that one layer is given.
+
+    Args:
+        layer_number: The model's layer, from 1.
+        payload_idx: Its place on the L axis, from 0.
+        replay_tensor: The routes.
+        keys: The samples' names. By default, those of the stage's latest fetch.
+        token_identity: The (sample, position, valid) of each row. By default, that of the stage's
+            latest context-parallel call, or else the fetched (B, S) in C order.
+    """
+    if (stage := _traced_stage()) is None:
+        return
+    layer_number = check_count("layer_number", layer_number, 1)
+    routes = _rows("replay_tensor", replay_tensor)
+    rows = routes.reshape(-1, routes.shape[-1])
+    owners = stage.owners[layer_number] = stage.find_owners(len(rows), keys, token_identity)
+    fields = {
+        "layer_number": layer_number,
+        "payload_idx": check_count("payload_idx", payload_idx, 0),
+        "tensor": tensor_summary(routes),
+        "samples": None if owners is None else sample_entries(rows, owners[1], owners[0]),
+    }
+    stage.write(journal.ASSIGNMENT, fields)
+
+
+def trace_router_replay_action(
+    *,
+    action: str,
+    layer_number: int | None,
+    replay_tensor: Any = None,
+    replay_backward_list_len: int | None = None,
+) -> None:
+    """Records a ``"replay_forward"``, or a ``"replay_backward"`` once gradients are taken."""
+    if (stage := _traced_stage()) is None:
+        return
+    fields: dict[str, Any] = {"action": check_name("action", action)}
+    if layer_number is not None:
+        fields["layer_number"] = check_count("layer_number", layer_number, 1)
+    if replay_tensor is not None:
+        fields["tensor"] = _summary("replay_tensor", replay_tensor)
+    if (length := replay_backward_list_len) is not None:
+        fields["replay_backward_list_len"] = check_count("replay_backward_list_len", length, 0)
+    stage.write(journal.ACTION, fields)
+
+
+def trace_router_replay_forward_verify(
+    *,
+    layer_number: int,
+    expected: Any,
+    actual: Any,
+    action: str = journal.FORWARD,
+    scores_shape: Sequence[int] | None = None,
+) -> None:
+    """Compares the routes that a layer was given with those it returned, and raises if they differ.
+
+    The record is written first. Rows of -1 in ``expected`` match anything. It does nothing unless
+    ``r3_trace_verify_forward_enabled()``.
+    """
+    if (stage := _traced_stage()) is None or not r3_trace_verify_forward_enabled():
+        return
+    layer_number = check_count("layer_number", layer_number, 1)
+    expected, actual = _rows("expected", expected), integers("actual", actual)
+    if scores_shape is not None:
+        scores_shape = [check_count("scores_shape", size, 0) for size in scores_shape]
+    mismatch = _mismatch(expected, actual, stage.owners.get(layer_number))
+    fields = {
+        "action": check_name("action", action),
+        "layer_number": layer_number,
+        "topk": expected.shape[-1],
+        "scores_shape": scores_shape,
+        "expected": tensor_summary(expected),
+        "actual": tensor_summary(actual),
+        "fallback_rows": int(is_fallback(expected).sum()),
+        "matches_expected": mismatch is None,
+        "mismatch": mismatch,
+    }
+    stage.write(journal.VERIFY, fields)
+    if mismatch is not None:
+        key, token = mismatch["key"], mismatch["token"]
+        place = "" if key is None else f", key {key!r}, token {token}"
+        raise MismatchError(
+            f"Stage {stage.name}, layer {layer_number}{place}: {mismatch['message']}. The model "
+            "did not use the routes that it was given; check that they reach this layer's router."
+        )
+
+
+def trace_replay(
+    *,
+    routes: Any,
+    used: Any = None,
+    backward: bool = False,
+    layer_numbers: Sequence[int] | None = None,
+    keys: Sequence[str] | None = None,
+    token_identity: Any = None,
+) -> None:
+    """Writes every layer's assignment, actions and forward check for one pass of a model.
+
+    Args:
+        routes: What the model was given, (B, S, L, K).
+        used: What ``record_routes`` returned, for the forward check. If the model is fed all
+            positions but the last, so that this is (B, S - 1, L, K), still pass ``routes`` whole.
+        backward: Whether the pass took gradients.
+        layer_numbers: The model's number for each of the L layers. By default, 1 to L.
+        keys: As in ``trace_router_replay_assignment``.
+        token_identity: Likewise.
+    """
+    if _traced_stage() is None:
+        return
+    routes = integers("routes", routes, "BSLK")
+    numbers = range(1, routes.shape[2] + 1) if layer_numbers is None else layer_numbers
+    if len(numbers) != routes.shape[2]:
+        raise InputError(f"layer_numbers: expected L = {routes.shape[2]}, found {len(numbers)}.")
+    used = _whole(used, routes) if used is not None and r3_trace_verify_forward_enabled() else None
+    mismatches = []
+    for index, number in enumerate(numbers):
+        layer = routes[:, :, index]
+        trace_router_replay_assignment(
+            layer_number=number,
+            payload_idx=index,
+            replay_tensor=layer,
+            keys=keys,
+            token_identity=token_identity,
+        )
+        for action in (journal.FORWARD, journal.BACKWARD) if backward else (journal.FORWARD,):
+            trace_router_replay_action(action=action, layer_number=number)
+        try:
+            if used is not None:
+                actual = used[:, :, index]
+                trace_router_replay_forward_verify(
+                    layer_number=number, expected=layer, actual=actual
+                )
+        except MismatchError as error:  # The other layers still get their records.
+            mismatches.append(error)
+    if mismatches:
+        raise mismatches[0]
+
+
+def _whole(used: Any, routes: np.ndarray) -> np.ndarray:
+    """``used``, with the last position if the model never saw it. No output depends on that one."""
+    used = integers("used", used, "BSLK")
+    if used.shape == routes[:, :-1].shape:
+        return np.concatenate([used, routes[:, -1:]], axis=1)
+    if used.shape[2] != routes.shape[2]:
+        raise MismatchError(f"used: expected L = {routes.shape[2]} layers, found {used.shape[2]}.")
+    return used
+
+
+def _mismatch(expected: np.ndarray, actual: np.ndarray, owners: _Owners | None) -> Any:
+    """The first row that differs, with its key and token if those are known, or None."""
+    key = token = None
+    if actual.shape != expected.shape:
+        message = f"expected shape {list(expected.shape)}, found {list(actual.shape)}"
+    elif (differs := (expected != actual).any(axis=-1) & ~is_fallback(expected)).any():
+        at = first_index(differs)
+        message = (
+            f"expected experts {expected[at].tolist()} at {list(at)}, found {actual[at].tolist()} "
+            f"({differs.sum():,} of {differs.size:,} rows differ)"
+        )
+        if owners is not None and len(owners[1]) == math.prod(differs.shape):
+            sample, position, valid = owners[1][differs.argmax()].tolist()
+            key, token = (owners[0][sample], position) if valid else (None, None)
+    else:
+        return None
+    return {"key": key, "token": token, "message": message}
+
+
+def _rows(name: str, value: Any) -> np.ndarray:
+    routes = integers(name, value)
+    if routes.ndim == 0 or routes.shape[-1] == 0:
+        raise InputError(f"{name}: expected shape (..., K) with K >= 1, found {routes.shape}.")
+    return routes
+
+
+def _summary(name: str, value: Any) -> dict[str, Any]:
+    return tensor_summary(integers(name, value))
