@@ -60,6 +60,7 @@ def check_trace(
         tolerated = allow_dummy_routes or _dummies_may_be_chance(trace)
         (warnings if tolerated else failures).extend(_inner_dummies(trace))
         failures += _zero_routes(trace)
+        warnings += _only_dummies(trace)
     else:
         message = f"{directory} holds no records. Run with JAXREFIT_R3_TRACE=1 to write a trace."
         failures.append(TraceFinding(rule=1, message=message))
@@ -137,6 +138,14 @@ def _dummies_may_be_chance(trace: Trace) -> bool:
     log_p = -layers * (math.lgamma(experts + 1) - math.lgamma(experts - k + 1))
     log_chance = dummies * (math.log(tokens) + log_p) - math.lgamma(dummies + 1)
     return log_chance >= math.log(_TOO_RARE_FOR_CHANCE)
+
+
+def _only_dummies(trace: Trace) -> Findings:
+    """Rule 9 takes a buffer of nothing but dummies for one long trailing run."""
+    filled = [r for r in trace.references.values() if _fed_rows(r) > r["fallback_rows"]]
+    if filled and all(0 < r["max_expert"] == _shape(r)[2] - 1 for r in filled):
+        message = "no route has an id above K - 1. The rollout may have sent only dummies."
+        yield TraceFinding(rule=9, message=message)
 
 
 def _zero_routes(trace: Trace) -> Findings:

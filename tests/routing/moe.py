@@ -7,7 +7,7 @@ from flax import nnx
 
 import jaxrefit as jr
 
-VOCAB, WIDTH, EXPERTS, LAYERS, K = 32, 16, 8, 3, 2
+VOCAB, WIDTH, EXPERTS, LAYERS, K = 512, 16, 8, 3, 2
 
 
 class Block(nnx.Module):
@@ -25,7 +25,7 @@ class Block(nnx.Module):
 
 
 class Model(nnx.Module):
-    """Tokens (B, S) to logits. Each style computes the same function of the same numbers."""
+    """Tokens (B, S) to logits. Every style has the same weights."""
 
     def __init__(self, style="list", dtype=np.float32):
         rng = np.random.default_rng(0)
@@ -45,7 +45,8 @@ class Model(nnx.Module):
     def __call__(self, tokens):
         embed = jnp.asarray(self.embed[...])
         x = jax.nn.one_hot(tokens, VOCAB, dtype=embed.dtype) @ embed
-        x = x + 0.5 * jnp.cumsum(x, axis=1) * (x.shape[1] > 1) * ("alone" not in self.style)
+        if "alone" not in self.style:  # Else tokens ignore each other, and decoding needs no cache.
+            x = x + 0.5 * jnp.cumsum(x, axis=1)
 
         def apply(x, layer):
             return layer(x)
