@@ -73,12 +73,55 @@ def is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def prng_of(array: Any) -> str | None:
+    """The name of the implementation of PRNG keys. Other arrays have none."""
+    return str(jax.random.key_impl(array)) if is_key(array) else None
+
+
+def raw(array: Any) -> Any:
+    """An array of plain numbers: for PRNG keys, their data."""
+    if not is_key(array):
+        return array
+    with own_settings():
+        return jax.random.key_data(array)
+
+
+def finished(array: Any, *, prng: str | None, weak: bool) -> Any:
+    """The inverse of ``raw``, which also gives back a weak type."""
+    if not isinstance(array, jax.Array) or not (prng or weak):
+        return array
+    with own_settings():
+        if prng:
+            return jax.random.wrap_key_data(array, impl=prng)
+        from jax.extend.core import primitives
+
+        return primitives.convert_element_type_p.bind(
+            array, new_dtype=array.dtype, weak_type=True, sharding=None
+        )
+
+
+def describe(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def check_dtype(array: Any, name: str) -> None:
+    if is_key(array) and isinstance(jax.random.key_impl(array), str):
+        return
+    if array.dtype not in bits.DTYPE_NAMES:
+        raise InputError(
+            f"{name}: expected a numeric or bool dtype in native byte order, or keys of a PRNG "
+            f"that JAX knows by name, found {array.dtype}. Convert it."
+        )
+
+
 def check_values(leaf: Any, name: str) -> None:
     """Refuses an array whose values cannot be read."""
     if isinstance(leaf, jax.core.Tracer):
         raise InputError(f"{name}: expected an array, found a tracer. Save outside jax.jit.")
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise InputError(f"{name}: expected an array, found a ShapeDtypeStruct, with no values.")
+    if isinstance(leaf, jax.Ref):
+        raise InputError(f"{name}: expected an array, found a Ref. Save ref[...].")
     if isinstance(leaf, np.ma.MaskedArray):
         raise InputError(f"{name}: expected an array, found a masked one. Save its data and mask.")
     if isinstance(leaf, jax.Array) and leaf.is_deleted():
@@ -93,9 +136,14 @@ def spans_processes(array: Any) -> bool:
 
 
 @contextlib.contextmanager
-def no_mesh() -> Iterator[None]:
-    """Leaves the caller's mesh, which an array on other devices would clash with."""
-    with contextlib.ExitStack() as stack:
+def own_settings() -> Iterator[None]:
+    """Leaves the caller's guards, and their mesh, which arrays on other devices clash with."""
+    with (
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        contextlib.ExitStack() as stack,
+    ):
         if not jax.sharding.get_abstract_mesh().empty:
             stack.enter_context(jax.set_mesh(None))
         yield
@@ -138,8 +186,13 @@ def host_view(shard: jax.Array) -> np.ndarray:
 
     ``np.asarray`` alone would leave a host copy cached in the array for as long as it lives.
     """
-    with no_mesh():
+    with own_settings():
         return np.asarray(jax.device_put(shard, shard.sharding))
+
+
+def shards_of(array: jax.Array) -> dict[Box, jax.Array]:
+    """This process's shards, each once."""
+    return {box_of(shard.index, array.shape): shard.data for shard in array.addressable_shards}
 
 
 def to_host(array: Any) -> np.ndarray:
@@ -148,7 +201,7 @@ def to_host(array: Any) -> np.ndarray:
         return array
     if spans_processes(array) and not array.is_fully_replicated:
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
-        with no_mesh():
+        with own_settings():
             array = jax.jit(_identity, out_shardings=everywhere)(array)
     if array.is_fully_replicated:
         return host_view(array.addressable_data(0))
@@ -175,7 +228,7 @@ def assemble(
 
     if placement.on_host:
         return made(whole(shape))
-    with no_mesh():
+    with own_settings():
         if (sharding := placement.sharding) is None:
             return jax.device_put(made(whole(shape))).block_until_ready()
         holders = defaultdict(list)

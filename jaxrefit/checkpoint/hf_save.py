@@ -1,15 +1,16 @@
 """Saves weights from a mesh as a Hugging Face safetensors directory."""
 
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrefit.checkpoint import arrays
+from jaxrefit.checkpoint import arrays, processes
 from jaxrefit.checkpoint.hf_names import Names, Piece, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import HEAD, can_cast, converted, same_bits, ties_of
 from jaxrefit.core import hf_directory
@@ -42,18 +43,42 @@ def save_hf(
             follows ``tie_word_embeddings`` in ``config``.
         max_shard_bytes: Above this size the weights are split over several files, with an index.
         overwrite: Whether to replace weights that are in the directory. Other files stay.
+
+    If arrays span processes, all of them make this call, and process 0 writes.
     """
     tensors = _Tensors(weights, names, _stored_dtype(dtype))
     for left_out, kept in ties_of(tied, config).items():
         tensors.tie(left_out, kept)
-    hf_directory.write(
+    write = functools.partial(
+        hf_directory.write,
         directory,
         tensors.infos,
-        tensors.fetch,
         config=config,
         max_shard_bytes=max_shard_bytes,
         overwrite=overwrite,
     )
+    if any(map(arrays.spans_processes, tensors.leaves)):
+        _write_together(write, tensors)
+    else:
+        write(tensors.fetch)
+
+
+def _write_together(write: Callable[[Any], None], tensors: "_Tensors") -> None:
+    """Process 0 writes, and names each leaf that it needs, so that the others stop if it fails."""
+
+    def gather(number: int) -> np.ndarray:
+        processes.exchange(number)
+        return arrays.to_host(tensors.leaves[number])
+
+    with processes.agreed():
+        if jax.process_index() > 0:
+            while (number := processes.exchange(None)[0]) is not None:
+                arrays.to_host(tensors.leaves[number])
+            return
+        try:
+            write(functools.partial(tensors.fetch, gather=gather))
+        finally:
+            processes.exchange(None)
 
 
 class _Tensors:
@@ -100,12 +125,14 @@ class _Tensors:
                 )
             del self.infos[left_out]
 
-    def fetch(self, name: str) -> np.ndarray:
+    def fetch(self, name: str, gather: Callable[[int], np.ndarray] | None = None) -> np.ndarray:
         tensor = np.empty(*self.infos[name])
         for number, piece in self.pieces[name]:
             if number not in self.held:  # Stacked experts make many tensors of one leaf, in a row.
                 self.held.clear()
-                self.held[number] = arrays.to_host(self.leaves[number])
+                self.held[number] = (
+                    gather(number) if gather else arrays.to_host(self.leaves[number])
+                )
             part = converted(self.held[number][arrays.slices(piece.in_leaf)], tensor.dtype, name)
             arrays.copy_bits(tensor[arrays.slices(piece.in_tensor)], piece.to_tensor(part))
         return tensor

@@ -1,0 +1,151 @@
+"""Makes a checkpoint's directory appear, change and vanish as a whole, whenever a save is killed.
+
+Beside a checkpoint ``name`` there may be ``.name.old``, the one being replaced, which stands in
+while ``name`` is absent, and ``.name.tmp-*``, the scratch directory of a save or a deletion.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxrefit.checkpoint.manifest import FILE
+from jaxrefit.core.errors import InputError, RefitError, StoreError
+from jaxrefit.core.hf_directory import flush, write_durably
+
+_SCRATCH = re.compile(r"\.(.+)\.tmp-[0-9a-f]{12}", re.DOTALL)
+_OLD = re.compile(r"\.(.+)\.old", re.DOTALL)
+
+
+def local_path(path: Any) -> Path:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text or re.match(r"\w+://", text):
+        raise InputError(
+            f"Expected the path of a directory on a local or mounted file system, found {path!r}."
+        )
+    return Path(text).expanduser().resolve()
+
+
+def find(path: Path) -> Path | None:
+    """The directory that holds the checkpoint ``path``, if there is one."""
+    with reporting(path):
+        if (path / FILE).exists():
+            return path
+        return _old(path) if not path.exists() and (_old(path) / FILE).exists() else None
+
+
+def locate(path: Any) -> Path:
+    path = local_path(path)
+    if found := find(path):
+        return found
+    if inside := names_in(path):
+        raise InputError(
+            f"{path}: expected a checkpoint, found a directory of them. Name one, such as "
+            f"{path / max(inside)}, or use Checkpointer."
+        )
+    problem = f"no {FILE} in it" if path.is_dir() else "a file" if path.exists() else "nothing"
+    raise InputError(f"{path}: expected a checkpoint, found {problem}.")
+
+
+def names_in(parent: Path) -> set[str]:
+    """The names of the finished checkpoints in a directory."""
+    with reporting(parent):
+        entries = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
+    names = {old[1] if (old := _OLD.fullmatch(name)) else name for name in entries}
+    return {name for name in names if find(parent / name)}
+
+
+class Scratch:
+    """A directory beside ``path``, locked for as long as it is in use."""
+
+    def __init__(self, path: Path) -> None:
+        self.directory = path.with_name(f".{path.name}.tmp-{uuid.uuid4().hex[:12]}")
+        self.content = self.directory / "checkpoint"
+        with reporting(path):
+            self.directory.mkdir(parents=True)
+            self._lock = (self.directory / "lock").open("wb")
+        with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+
+    def discard(self) -> None:
+        self._lock.close()
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+
+def sweep(parent: Path, name: str | None = None) -> None:
+    """Clears what killed saves left in ``parent``, or only those of the checkpoint ``name``."""
+    for entry in list(parent.iterdir()) if parent.is_dir() else []:
+        if (scratch := _SCRATCH.fullmatch(entry.name)) and name in (None, scratch[1]):
+            with contextlib.suppress(OSError), (entry / "lock").open("ab") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(entry)
+
+
+def check_free(path: Path, overwrite: bool) -> None:
+    """Refuses to replace a checkpoint unasked, and to replace anything else at all."""
+    if find(path):
+        if not overwrite:
+            raise InputError(
+                f"{path} already holds a checkpoint. Pass overwrite=True to replace it."
+            )
+    elif path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(
+            f"{path}: expected nothing, an empty directory or a checkpoint, found "
+            f"{'other files' if path.is_dir() else 'a file'}. Choose another path."
+        )
+
+
+def commit(scratch: Scratch, manifest: bytes, path: Path, overwrite: bool) -> None:
+    """Moves finished content to ``path``, durably."""
+    with reporting(path):
+        scratch.content.mkdir(exist_ok=True)
+        write_durably(scratch.content / FILE, manifest)
+        for entry in [*scratch.content.rglob("*"), scratch.content]:
+            flush(entry)
+        check_free(path, overwrite)
+        if (path / FILE).exists():
+            _trash(_old(path), scratch.directory / "older")
+            path.rename(_old(path))
+        try:
+            scratch.content.rename(path)
+        except OSError:
+            if not path.exists() and _old(path).exists():
+                _old(path).rename(path)
+            raise
+        flush(path.parent)
+        _trash(_old(path), scratch.directory / "old")
+
+
+def delete(path: Path) -> None:
+    scratch = Scratch(path)
+    try:
+        with reporting(path):
+            _trash(_old(path), scratch.directory / "old")  # First, or it would stand in for path.
+            _trash(path, scratch.content)
+            flush(path.parent)
+    finally:
+        scratch.discard()
+
+
+@contextlib.contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RefitError:
+        raise
+    except OSError as error:
+        raise StoreError(f"{path}: {error}.") from error
+
+
+def _old(path: Path) -> Path:
+    return path.parent / f".{path.name}.old"
+
+
+def _trash(checkpoint: Path, destination: Path) -> None:
+    if (checkpoint / FILE).exists():
+        checkpoint.rename(destination)

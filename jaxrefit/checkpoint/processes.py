@@ -1,0 +1,72 @@
+"""Agreement among the processes of ``jax.distributed``. Each call is a collective of them all."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+
+from jaxrefit.checkpoint.arrays import own_settings
+from jaxrefit.core import errors
+
+_FIRST_ROUND = 256  # Bytes. Most messages fit, and so cost one collective of one compiled shape.
+
+
+def exchange(value: Any) -> list[Any]:
+    """Every process's JSON value, in the order of their indices."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    data = len(text).to_bytes(8, "little") + text
+    rows = _gather(data[:_FIRST_ROUND], _FIRST_ROUND)
+    ends = [8 + int.from_bytes(row[:8], "little") for row in rows]
+    if max(ends) > _FIRST_ROUND:
+        rows = _gather(data, 1 << max(ends).bit_length())
+    return [json.loads(row[8:end]) for row, end in zip(rows, ends, strict=True)]
+
+
+def _gather(data: bytes, size: int) -> list[bytes]:
+    from jax.experimental import multihost_utils
+
+    with own_settings():
+        rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
+    return [row.tobytes() for row in rows]
+
+
+def differing(rows: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The keys whose JSON values are not the same everywhere, with each process's, or None."""
+    if len(set(exchange(xxhash.xxh3_128_hexdigest(_canonical(rows))))) == 1:
+        return {}
+    everyone = exchange(dict(rows))
+    return {
+        key: [theirs.get(key) for theirs in everyone]
+        for key in sorted(set().union(*everyone))
+        if len({_canonical([key in theirs, theirs.get(key)]) for theirs in everyone}) > 1
+    }
+
+
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+@contextlib.contextmanager
+def agreed() -> Iterator[None]:
+    """Raises on every process an error that the block raises on any."""
+    try:
+        yield
+    except Exception as error:
+        share(error)
+        raise
+    share(None)
+
+
+def share(error: BaseException | None) -> None:
+    """Raises another process's error, unless this one has its own to raise."""
+    reports = exchange(None if error is None else [type(error).__name__, str(error)])
+    for index, report in enumerate(reports):
+        if report is not None and error is None:
+            kind = getattr(errors, report[0], errors.RefitError)
+            raise kind(f"On process {index}: {report[1]}")

@@ -1,0 +1,66 @@
+"""An array's digest: a weighted sum of its words, so that shards add up to the same on any mesh.
+
+It is computed on the host, where a checkpoint's bytes pass anyway. ``core.digest`` runs on the
+devices, and compiling it for each layout takes as long as a whole load.
+"""
+
+import functools
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from jaxrefit.checkpoint.arrays import Box
+from jaxrefit.core import bits
+
+MODULUS = 2**64
+_MAX_SIDE, _MAX_BLOCK = 2**16, 2**24  # They bound the weights that are cached, and the scratch.
+_THREADED_BYTES = 2**22
+
+
+def shard_sums(
+    arrays: Mapping[str, Mapping[Box, np.ndarray]],
+    counts: Mapping[str, Mapping[Box, int]] | None = None,
+) -> dict[str, int]:
+    """For each key, the sum of the shards that are given, each taken once or ``counts`` times."""
+    shards = [(key, box, data) for key, held in arrays.items() for box, data in held.items()]
+    if sum(data.nbytes for *_, data in shards) < _THREADED_BYTES:
+        sums = [box_sum(box, data) for _, box, data in shards]
+    else:
+        with ThreadPoolExecutor() as pool:
+            sums = list(pool.map(lambda shard: box_sum(*shard[1:]), shards))
+    totals = dict.fromkeys(arrays, 0)
+    for (key, box, _), value in zip(shards, sums, strict=True):
+        totals[key] = (totals[key] + value * (counts[key][box] if counts else 1)) % MODULUS
+    return totals
+
+
+def box_sum(box: Box, values: np.ndarray) -> int:
+    """The share of an array's digest that ``values``, which lie at ``box``, make up."""
+    if not values.size:
+        return 0
+    starts = [r.start for r in box] or [0]
+    starts[-1] *= bits.words_per_element(values.dtype)
+    return _word_sum(bits.host_words(values), starts) % MODULUS
+
+
+def _word_sum(words: np.ndarray, starts: list[int]) -> int:
+    if words.size > _MAX_BLOCK or max(words.shape) > _MAX_SIDE:
+        axis = int(np.argmax(words.shape))
+        half = words.shape[axis] // 2
+        first, second = np.split(words, [half], axis)
+        later = [start + half * (a == axis) for a, start in enumerate(starts)]
+        return _word_sum(first, starts) + _word_sum(second, later)
+    for axis in reversed(range(words.ndim)):
+        words = np.einsum("...i,i->...", words, _weights(axis, starts[axis], words.shape[-1]))
+    return int(words)
+
+
+@functools.lru_cache(maxsize=128)
+def _weights(axis: int, start: int, length: int) -> np.ndarray:
+    """SplitMix64 of each index, made odd, so that a change to one word always changes the sum."""
+    x = np.arange(length, dtype=np.uint64) + np.uint64((axis << 56) + start + 1)
+    x = x * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return (x ^ (x >> 31)) | 1
