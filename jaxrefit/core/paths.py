@@ -1,6 +1,7 @@
 """The name of a leaf, which is the same in a pytree, an ``nnx.State`` and a module."""
 
 import json
+import re
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -37,6 +38,16 @@ def to_path(keys: Iterable[Any]) -> Path:
                 f"found {key!r}. Rename that key."
             )
     return tuple(path)
+
+
+def scales_name(block_size: int) -> str:
+    """The last key in the path of a quantized weight's scales."""
+    return f"block{block_size}_scales"
+
+
+def is_quantization_state(path: Path) -> bool:
+    """Told by name, so that it holds for a module, its state and a plain dict alike."""
+    return bool(path and re.fullmatch(r"block\d+_scales|fp8_amax", path[-1]))
 
 
 def format_path(path: Path) -> str:

@@ -16,6 +16,10 @@ from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.sharding import Layout
 
 _PROBLEMS_SHOWN = 8
+_ADVICE = (
+    "Both sides need the same paths, shapes and dtypes. "
+    "A Publisher's export= and dtype= can convert them."
+)
 
 
 class LeafInfo(NamedTuple):
@@ -52,7 +56,7 @@ class Schema:
         rows = [(leaf.paths[0], leaf.shape, DTYPE_NAMES[leaf.dtype]) for leaf in self.leaves]
         return json.dumps(rows, separators=(",", ":")).encode()
 
-    def match(self, given: "Schema", source: str) -> np.ndarray:
+    def match(self, given: "Schema", source: str, advice: str = _ADVICE) -> np.ndarray:
         """For each leaf of ``given``, the number of the leaf here that it holds.
 
         A tied leaf may be held under any of its paths, or as copies under several. ``source`` says
@@ -86,7 +90,6 @@ class Schema:
             raise MismatchError(
                 f"The given weights do not have the leaves of {source}:\n  "
                 + "\n  ".join(shown)
-                + "\nBoth sides need the same paths, shapes and dtypes. "
-                "A Publisher's export= and dtype= can convert them."
+                + f"\n{advice}"
             )
         return np.array(matches, dtype=np.int64)

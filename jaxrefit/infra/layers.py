@@ -14,13 +14,13 @@ class Mixin:
     """Overrides methods of a layer, and reaches the layer's own through ``super()``.
 
     Attributes:
-        prefix: Goes before the class's name.
-        depth: A mixin with a lower depth wraps those with a higher one, whichever came first.
+        _mixin_prefix: Goes before the class's name.
+        _mixin_depth: A mixin wraps those of a greater depth, whichever came first.
             Remat has the default, and so wraps an adapter, which has 1.
     """
 
-    prefix: ClassVar[str]
-    depth: ClassVar[int] = 0
+    _mixin_prefix: ClassVar[str]
+    _mixin_depth: ClassVar[int] = 0
 
 
 def plain_class(cls: type) -> type:
@@ -34,7 +34,7 @@ def mixins_of(cls: type) -> tuple[type[Mixin], ...]:
 
 def with_mixin(cls: type, mixin: type[Mixin]) -> Any:
     """A subclass with ``mixin`` too. Equal arguments give the same class, so jit's cache holds."""
-    mixins = sorted((mixin, *mixins_of(cls)), key=lambda other: other.depth)
+    mixins = sorted((mixin, *mixins_of(cls)), key=lambda other: other._mixin_depth)
     return _derive(plain_class(cls), tuple(mixins))
 
 
@@ -43,12 +43,18 @@ def without_mixin(cls: type, kind: type[Mixin]) -> Any:
     return _derive(plain_class(cls), tuple(m for m in mixins_of(cls) if not issubclass(m, kind)))
 
 
+def change_class(layer: object, cls: type) -> None:
+    object.__setattr__(layer, "__class__", cls)  # Flax would record it as an attribute.
+
+
 @functools.cache
 def _derive(base: type, mixins: tuple[type[Mixin], ...]) -> type:
     if not mixins:
         return base
-    name = "".join(mixin.prefix for mixin in mixins) + base.__name__
+    name = "".join(mixin._mixin_prefix for mixin in mixins) + base.__name__
     body = {_RECIPE: (base, mixins), "__module__": base.__module__, "__doc__": base.__doc__}
     # Flax does not inherit this setting.
     options = {} if getattr(base, "_pytree__is_pytree", True) else {"pytree": False}
-    return types.new_class(name, (*mixins, base), options, lambda space: space.update(body))
+    # Python changes an object's class only to one whose first base has the same layout.
+    first = types.new_class(base.__name__, (base,), options)
+    return types.new_class(name, (first, *mixins, base), options, lambda space: space.update(body))

@@ -1,9 +1,10 @@
 """What every surgery shares: choosing layers by path, and working on a copy of the model."""
 
+import collections
 import contextlib
 import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -91,12 +92,24 @@ def operate(model: M, *, copy: bool = False) -> Iterator[M]:
         nnx.update(twin, jax.tree.map(own, nnx.state(twin, graph=True)))
 
 
-def replace_everywhere(model: nnx.Module, replacement: Callable[[Any], Any]) -> None:
-    """Sets each attribute in ``model`` to ``replacement`` of it, so that ties survive."""
+def replace_everywhere(model: nnx.Module, replacements: Mapping[int, Any]) -> None:
+    """Swaps nodes of ``model``, given by ``id``, wherever they are held, so that ties survive."""
     for site in sites(model):
         for name, value in list(vars(site.module).items()):
-            if (new := replacement(value)) is not value:
-                vars(site.module)[name] = new
+            nodes, structure = jax.tree.flatten(value, _is_node)
+            if any(id(node) in replacements for node in nodes):
+                swapped = [replacements.get(id(node), node) for node in nodes]
+                vars(site.module)[name] = structure.unflatten(swapped)
+
+
+def holders(model: nnx.Module) -> dict[int, list[tuple[Site, str]]]:
+    """For the ``id`` of each variable or module, the modules and attributes that hold it."""
+    found = collections.defaultdict(list)
+    for site in sites(model):
+        for name, value in vars(site.module).items():
+            for node in filter(_is_node, jax.tree.leaves(value, _is_node)):
+                found[id(node)].append((site, name))
+    return found
 
 
 def check_model(model: object) -> None:
@@ -116,3 +129,7 @@ def _near(pattern: str, names: Sequence[str], count: int = 4) -> list[str]:
         return max(difflib.SequenceMatcher(None, words, part).ratio() for part in parts)
 
     return sorted(names, key=likeness, reverse=True)[:count]
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Variable | nnx.Pytree)

@@ -1,5 +1,7 @@
 """A Publisher's ``dtype``: which leaves are served in a narrower floating type."""
 
+import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,8 +12,8 @@ import numpy as np
 
 from jaxrefit.core.bits import DTYPES
 from jaxrefit.core.errors import InputError
-from jaxrefit.core.paths import Path
-from jaxrefit.core.sharding import Layout, intern_layout
+from jaxrefit.core.paths import Path, is_quantization_state
+from jaxrefit.core.sharding import Layout
 
 _FLOAT_BITS = {
     dtype: jax.dtypes.itemsize_bits(dtype)
@@ -33,15 +35,20 @@ class Narrowing:
     ) -> Sequence[Layout]:
         if not self._rules:
             return layouts
+        dtypes = self.dtypes(paths, [layout.dtype for layout in layouts])
+        return list(map(_with_dtype, layouts, dtypes))
+
+    def dtypes(self, paths: Sequence[tuple[Path, ...]], dtypes: Sequence[Any]) -> list[Any]:
         served, unused = [], {pattern for pattern, _ in self._rules}
-        for names, layout in zip(paths, layouts, strict=True):
+        for names, dtype in zip(paths, dtypes, strict=True):
             dotted = [".".join(path) for path in names]
             rule = next((rule for rule in self._rules if any(map(rule[0].search, dotted))), None)
             if rule is not None:
                 unused.discard(rule[0])
-                if rule[1] is not None and _FLOAT_BITS.get(layout.dtype, 0) > _FLOAT_BITS[rule[1]]:
-                    layout = intern_layout(layout.shape, rule[1], layout.sharding, layout.on_host)
-            served.append(layout)
+                wider = rule[1] is not None and _FLOAT_BITS.get(dtype, 0) > _FLOAT_BITS[rule[1]]
+                if wider and not is_quantization_state(names[0]):
+                    dtype = rule[1]
+            served.append(dtype)
         if unused and self._must_match:
             raise InputError(
                 f"dtype: the patterns {sorted(pattern.pattern for pattern in unused)} decide no "
@@ -49,6 +56,11 @@ class Narrowing:
                 "first pattern found in a path wins. Correct, reorder or remove them."
             )
         return served
+
+
+@functools.lru_cache(maxsize=4096)  # A layout caches what it derives, so equal ones are shared.
+def _with_dtype(layout: Layout, dtype: np.dtype) -> Layout:
+    return layout if dtype == layout.dtype else dataclasses.replace(layout, dtype=dtype)
 
 
 def _compile(pattern: Any) -> re.Pattern[str]:

@@ -1,0 +1,132 @@
+"""Stand-ins for a layer's weight, which the layer reads as it would read the variable."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jaxrefit.core.bits import Shape
+from jaxrefit.core.errors import InputError
+from jaxrefit.infra.placement import Placement, mesh_axes, ways
+
+
+class ComputedWeight:
+    """A read-only weight that is computed on each read: ``weight[...]`` is the dense array."""
+
+    def get_value(self) -> jax.Array:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.get_value() if index is ... else self.get_value()[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise InputError(
+            f"A {type(self).__name__} is computed from other arrays, so it cannot be assigned to. "
+            "Change the weight before the surgery, or with nnx.update."
+        )
+
+    def __jax_array__(self) -> jax.Array:
+        return self.get_value()
+
+    def __rmatmul__(self, other: Any) -> jax.Array:
+        return other @ self.get_value()
+
+    @property
+    def value(self) -> jax.Array:
+        return self.get_value()
+
+    @property
+    def T(self) -> jax.Array:
+        return self.get_value().T
+
+
+class CompressedWeight(ComputedWeight, nnx.Module):
+    """A weight that is stored in arrays of its own rank, in which one axis is shorter.
+
+    The layer keeps its class and its code, and reads this in place of the variable. Nothing here
+    counts axes from the front, so it stays true when ``scan`` or ``vmap`` adds or removes some.
+
+    Attributes:
+        axis: The shortened axis, as a negative number.
+        size: Its length in the dense weight.
+        dtype: That of the dense weight.
+    """
+
+    def __init__(self, dense: nnx.Variable, axis: int, stored: Placement) -> None:
+        was = Placement.of(dense)
+        self.axis, self.size = axis, was.shape[axis]
+        self.dtype = np.dtype(dense.dtype)
+        self._variable_type = type(dense)
+        # What the shortened axis had to give up, for the way back.
+        self._lost_mesh_axes = None if stored.spec[axis] else was.spec[axis]
+        self._lost_name = None if stored.names[axis] else was.names[axis]
+
+    @property
+    def format(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def stored(self) -> nnx.Variable:
+        """The variable that holds the elements."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Shape:
+        return resized(self.stored.shape, self.axis, self.size)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def placement(self) -> Placement:
+        """That of the dense weight."""
+        stored = Placement.of(self.stored)
+        dense = stored.derive(self.shape, range(self.ndim))
+        spec, names = list(dense.spec), list(dense.names)
+        names[self.axis] = stored.names[self.axis] or self._lost_name
+        if isinstance(dense.sharding, NamedSharding) and not spec[self.axis]:
+            free = set(dense.sharding.mesh.axis_names).difference(*map(mesh_axes, spec))
+            lost = self._lost_mesh_axes  # The model may have moved to another mesh since.
+            if free.issuperset(mesh_axes(lost)) and self.size % ways(dense.sharding, lost) == 0:
+                spec[self.axis] = lost
+        return dense.respecified(spec, names)
+
+    def as_variable(self, value: Any) -> nnx.Variable:
+        """A variable like the one that this replaced."""
+        return self.placement.variable(self._variable_type, value)
+
+
+Weight = nnx.Variable | CompressedWeight
+
+
+def placement_of(weight: Weight) -> Placement:
+    return weight.placement if isinstance(weight, CompressedWeight) else Placement.of(weight)
+
+
+def with_value(weight: Weight, value: Any) -> nnx.Variable:
+    """A new, plain variable that can take the place of ``weight``."""
+    return weight.as_variable(value) if isinstance(weight, CompressedWeight) else weight.copy(value)
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    sizes = list(shape)
+    sizes[axis] = size
+    return tuple(sizes)
+
+
+def grouped(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """Splits a negative ``axis`` into groups, padded with zeros. ``axis`` is then within one."""
+    at = x.ndim + axis
+    x = jnp.pad(x, [(0, -x.shape[at] % size if n == at else 0) for n in range(x.ndim)])
+    return x.reshape(*x.shape[:at], -1, size, *x.shape[at + 1 :])
+
+
+def ungrouped(x: jax.Array, axis: int, length: int) -> jax.Array:
+    """The inverse of ``grouped``, for an axis that was of that length."""
+    at = x.ndim + axis - 1
+    return lax.slice_in_dim(lax.collapse(x, at, at + 2), 0, length, axis=at)

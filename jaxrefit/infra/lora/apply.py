@@ -1,0 +1,222 @@
+"""Gives layers their adapters, and folds adapters into their layers."""
+
+import logging
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.progress import progress
+from jaxrefit.infra.compressed import with_value
+from jaxrefit.infra.kinds import Layer, choose_layers
+from jaxrefit.infra.layers import change_class, with_mixin, without_mixin
+from jaxrefit.infra.lora.adapter import Adapter, Settings
+from jaxrefit.infra.lora.mixins import Adapted, mixin_for
+from jaxrefit.infra.surgery import M, Pattern, holders, operate, select, sites
+
+logger = logging.getLogger(__name__)
+
+_MAX_RANK = 2**16
+
+
+def apply_lora_to_layers(
+    model: M,
+    /,
+    *,
+    lora_rank: int,
+    lora_pattern: Pattern | None = None,
+    verbose: bool = True,
+    rngs: nnx.Rngs | None = None,
+    lora_alpha: float | None = None,
+    lora_dropout: float = 0.0,
+    use_rslora: bool = False,
+    use_dora: bool = False,
+    rank_pattern: Mapping[str, int] | None = None,
+    alpha_pattern: Mapping[str, float] | None = None,
+    param_dtype: DTypeLike = jnp.float32,
+    copy: bool = False,
+) -> M:
+    """Returns a model whose chosen layers have low-rank adapters, and compute what they did.
+
+    Train it with ``wrt=nnx.LoRAParam``. The weight of an adapted layer passes no gradient.
+
+    >>> layer = apply_lora_to_layers(nnx.Linear(64, 32, rngs=nnx.Rngs(0)), lora_rank=4)
+    >>> layer.lora.lora_a.shape, layer.lora.lora_b.shape
+    ((64, 4), (4, 32))
+
+    Args:
+        model: It is left unchanged. Its layers may be quantized or sparse.
+        lora_rank: From 1 to 65,536.
+        lora_pattern: Chooses layers by path. None takes every linear layer.
+        verbose: Allows a progress bar.
+        rngs: Seeds the adapters and their dropout. None is ``nnx.Rngs(0)``.
+        lora_alpha: The update is scaled by ``alpha / rank``. None is each layer's rank.
+        lora_dropout: The rate of dropout on an adapter's input. ``model.eval()`` turns it off.
+        use_rslora: Scales by ``alpha / sqrt(rank)``.
+        use_dora: Also learns the magnitude of each output's weights.
+        rank_pattern: Other ranks for some of the chosen layers. The first pattern that is found
+            in a layer's path decides.
+        alpha_pattern: The same for alpha.
+        param_dtype: That of the adapters. They compute in the dtype of their layer.
+        copy: Also copies the base weights, so that donating the result spares ``model``.
+    """
+    rank = check_rank("lora_rank", lora_rank)
+    alpha = None if lora_alpha is None else check_alpha("lora_alpha", lora_alpha)
+    dropout, dtype = check_dropout("lora_dropout", lora_dropout), check_dtype(param_dtype)
+    keys = layer_key(rngs)
+    with operate(model, copy=copy) as result:
+        layers = choose_layers(result, lora_pattern, "lora_pattern")
+        ranks = _by_pattern(layers, rank_pattern, "rank_pattern", check_rank)
+        alphas = _by_pattern(layers, alpha_pattern, "alpha_pattern", check_alpha)
+        adapters: dict[Any, Adapter] = {}
+        for n, layer in enumerate(progress(layers, "adding adapters", verbose=verbose)):
+            settings = Settings(
+                rank=ranks.get(n, rank),
+                alpha=alphas.get(n, alpha or float(ranks.get(n, rank))),
+                dropout=dropout,
+                rslora=bool(use_rslora),
+                dora=bool(use_dora),
+            )
+            # Layers that use one weight in one way share an adapter, and so stay tied when folded.
+            use = id(layer.weight), layer.roles, layer.is_embedding, settings
+            if use not in adapters:
+                adapters[use] = Adapter(layer, settings, dtype, keys(layer))
+            attach(layer, adapters[use])
+    return result
+
+
+def fold_lora(model: M, /, *, copy: bool = False) -> M:
+    """Returns a model of plain layers, whose weights have the adapters added in.
+
+    The sum is taken in float32 and rounded to the weight's dtype, so bfloat16 loses small updates.
+    A quantized or sparse layer becomes a dense one. A layer that shares its variable with another
+    use gets one of its own, so that the other use is unchanged.
+
+    Args:
+        model: It is left unchanged.
+        copy: Also copies the untouched arrays, so that donating the result spares ``model``.
+    """
+    with operate(model, copy=copy) as result:
+        layers, held = adapted_layers(result), holders(result)
+        folded: dict[int, nnx.Variable] = {}
+        for layer in layers:
+            adapter, weight = layer.module.lora, layer.weight
+            if adapter.settings.lookup_only:
+                raise InputError(
+                    f"{layer.name}: its adapter came from PEFT and changes only the lookup, so "
+                    "folding would also change a head that is tied to it. If there is no such "
+                    "head, load it with tied_head=False. Otherwise serve it unfolded."
+                )
+            if id(adapter) not in folded:
+                folded[id(adapter)] = with_value(weight, adapter.folded(weight))
+                if len(held[id(weight)]) > len(held[id(adapter)]):
+                    logger.warning("%s is no longer tied: only it had this adapter.", layer.name)
+            change_class(layer.module, without_mixin(type(layer.module), Adapted))
+            vars(layer.module)[layer.attribute] = folded[id(adapter)]
+            del layer.module.lora
+    return result
+
+
+def layer_key(rngs: nnx.Rngs | None) -> Callable[[Layer], jax.Array]:
+    """A layer's key comes from its path, and so does not depend on which others were chosen."""
+    rngs = nnx.Rngs(0) if rngs is None else rngs
+    if not isinstance(rngs, nnx.Rngs) or not ("params" in rngs or "default" in rngs):
+        raise InputError(
+            f"rngs: expected nnx.Rngs with a default or a params stream, found {rngs!r:.80}. "
+            "Pass nnx.Rngs(seed)."
+        )
+    key = rngs.params()
+    return lambda layer: jax.random.fold_in(key, zlib.crc32(layer.name.encode()))
+
+
+def attach(layer: Layer, adapter: Adapter) -> None:
+    module = layer.module
+    if hasattr(module, "lora"):
+        raise InputError(
+            f"{layer.site.name}: expected a layer without an adapter, found one that has `lora` "
+            "already. Call fold_lora first, or choose only other layers."
+        )
+    if hasattr(adapter, "dropout") and not layer.is_flax:
+        raise InputError(
+            f"{layer.site.name}: dropout needs a layer that runs Flax's own code, found "
+            f"{type(module).__name__}, which reads its weight with the adapter in it. "
+            "Adapt this layer with a dropout of 0."
+        )
+    module.lora = adapter
+    change_class(module, with_mixin(type(module), mixin_for(layer)))
+
+
+def adapted_layers(model: nnx.Module) -> list[Layer]:
+    """They must account for all the adapters in ``model``."""
+    layers = []
+    for site in sites(model):
+        if isinstance(site.module, Adapted):
+            layers.append(Layer.at(site))
+        elif not isinstance(site.module, Adapter) and any(
+            isinstance(value, nnx.LoRAParam) for value in vars(site.module).values()
+        ):
+            raise InputError(
+                f"{site.name}: expected only adapters from apply_lora_to_layers, found a "
+                f"{type(site.module).__name__}. Build the model from plain layers."
+            )
+    if not layers:
+        raise InputError("model: expected adapters, found none. Call apply_lora_to_layers first.")
+    return layers
+
+
+def check_rank(name: str, value: object) -> int:
+    if (rank := check_count(name, value, 1)) > _MAX_RANK:
+        raise InputError(f"{name}: expected a rank of at most {_MAX_RANK}, found {rank}.")
+    return rank
+
+
+def check_alpha(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name}: expected a positive number, found {value!r}.")
+    return float(value)
+
+
+def check_dropout(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise InputError(f"{name}: expected a rate of at least 0 and below 1, found {value!r}.")
+    return float(value)
+
+
+def check_dtype(value: Any) -> np.dtype:
+    try:
+        dtype = np.dtype(jnp.dtype(value))
+    except TypeError:
+        dtype = np.dtype(object)
+    is_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
+    if not is_float or jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise InputError(f"param_dtype: expected a type such as float32, found {value!r}.")
+    return dtype
+
+
+def _by_pattern(
+    layers: Sequence[Layer], rules: Any, argument: str, check: Callable[[str, Any], Any]
+) -> dict[int, Any]:
+    """The value for the index of each layer that a rule matches."""
+    if not isinstance(rules, Mapping | None):
+        raise InputError(f"{argument}: expected a mapping from patterns, found {rules!r}.")
+    numbers = {id(layer.module): n for n, layer in enumerate(layers)}
+    values: dict[int, Any] = {}
+    for pattern, value in (rules or {}).items():
+        value = check(f"{argument}[{pattern!r}]", value)
+        matched = select([layer.site for layer in layers], pattern, argument)
+        fresh = {numbers[id(site.module)] for site in matched}.difference(values)
+        if not fresh:
+            raise InputError(
+                f"{argument}: {pattern!r} decides no layer, since the first match wins and earlier "
+                "patterns took them all. Put it first."
+            )
+        values.update(dict.fromkeys(fresh, value))
+    return values

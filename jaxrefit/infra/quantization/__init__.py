@@ -1,0 +1,1 @@
+"""Quantized weights, and quantized products."""

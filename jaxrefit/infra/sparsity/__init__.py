@@ -1,0 +1,1 @@
+"""Pruning, sparse arrays and sparse layers."""
