@@ -61,7 +61,7 @@ def check_trace(
         (warnings if tolerated else failures).extend(_inner_dummies(trace))
         failures += _zero_routes(trace)
         warnings += _only_dummies(trace)
-    else:
+    elif not failures:
         message = f"{directory} holds no records. Run with JAXREFIT_R3_TRACE=1 to write a trace."
         failures.append(TraceFinding(rule=1, message=message))
     return TraceReport(

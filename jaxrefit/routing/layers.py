@@ -52,18 +52,14 @@ class TopK(nnx.Module):
 
     def __call__(self, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Maps scores (B, S, E), or (B * S, E), to values and int32 indices (..., k)."""
-        routes = None if self._given is None else self._given.get_value()
-        flat = routes is not None and np.ndim(scores) == 2
-        if routes is not None and flat and math.prod(routes.shape[:-1]) == len(scores):
-            routes = routes.reshape(-1, self.k)
+        given: Any = None if self._given is None else self._given.get_value()
+        flat = np.ndim(given) > np.ndim(scores) == 2 and math.prod(given.shape[:-1]) == len(scores)
+        routes = _reshaped(given, (len(scores), self.k), like=scores) if flat else given
         values, indices = replay_top_k(scores, self.k, routes)
         if self._used is not None:
-            self._keep(self._used, indices if self._given is None else self._unflat(indices))
+            used = _reshaped(indices, given.shape, like=given) if flat else indices
+            self._keep(self._used, used)
         return values, indices
-
-    def _unflat(self, indices: jax.Array) -> jax.Array:
-        assert self._given is not None
-        return indices.reshape(self._given.get_value().shape)
 
     def _keep(self, used: _Routes, indices: jax.Array) -> None:
         if _is_filled(used):
@@ -75,7 +71,7 @@ class TopK(nnx.Module):
             used.set_value(indices)
         except errors.TraceContextError as error:
             raise InputError(
-                f"record_routes: a TopK ran under a transform that cannot return its routes. "
+                "record_routes: a TopK ran under a transform that cannot return its routes. "
                 f"{_CARRY_HINT}"
             ) from error
 
@@ -83,7 +79,7 @@ class TopK(nnx.Module):
 class _Site(NamedTuple):
     path: str
     module: TopK
-    index: np.ndarray  # Places on the L axis: a scalar, or (n,) for a stack.
+    places: np.ndarray  # On the L axis: a scalar, or (n,) for a stack.
 
 
 class Recording:
@@ -104,7 +100,8 @@ class Recording:
 def record_routes(model: nnx.Module) -> Iterator[Recording]:
     """Records the experts that each ``TopK`` of ``model`` picks in one forward pass."""
     sites, recording = _sites(model), Recording()
-    blanks = [np.zeros(site.index.shape, bool) for site in sites]
+    # A blank has its stack's axis, for scan to slice, and a dtype that no route has.
+    blanks = [np.zeros(site.places.shape, bool) for site in sites]
     with _holding(sites, "_used", blanks):
         yield recording
         layers = dict(itertools.chain.from_iterable(map(_recorded, sites)))
@@ -126,7 +123,7 @@ def replay_routes(model: nnx.Module, routes: Any) -> Iterator[None]:
         return
     sites = _sites(model)
     routes = routes if isinstance(routes, jax.Array) else on_host("routes", routes)
-    expected = (sum(site.index.size for site in sites), sites[0].module.k)
+    expected = (sum(site.places.size for site in sites), sites[0].module.k)
     if routes.shape[-2:] != expected or not jnp.issubdtype(routes.dtype, jnp.integer):
         raise InputError(
             f"routes: expected integers of shape (..., L, K) with (L, K) = {expected} for this "
@@ -136,15 +133,15 @@ def replay_routes(model: nnx.Module, routes: Any) -> Iterator[None]:
     if not isinstance(routes, jax.core.Tracer):
         for piece in local_pieces("routes", routes):
             check_rows("routes", piece, None)
-    with _holding(sites, "_given", [_share_of(routes, site.index) for site in sites]):
+    with _holding(sites, "_given", [_share_of(routes, site.places) for site in sites]):
         yield
 
 
-def _share_of(routes: Any, index: np.ndarray) -> Any:
-    if index.ndim == 0:
-        return routes[..., int(index), :]
+def _share_of(routes: Any, places: np.ndarray) -> Any:
+    if places.ndim == 0:
+        return routes[..., int(places), :]
     stack = jnp.stack if isinstance(routes, jax.Array) else np.stack
-    return stack([routes[..., i, :] for i in index.tolist()])
+    return stack([routes[..., i, :] for i in places.tolist()])
 
 
 @contextlib.contextmanager
@@ -162,21 +159,30 @@ def _holding(sites: list[_Site], name: str, values: list[Any]) -> Iterator[None]
             vars(site.module)[name] = None
 
 
-def _is_filled(used: _Routes | None) -> bool:
-    return used is not None and used.get_value().dtype != bool
+def _reshaped(array: Any, shape: tuple[int, ...], *, like: Any) -> Any:
+    """Explicit axes must be told how to split the result: as the leading axes of ``like`` are."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.explicit_axes:
+        return array.reshape(shape)
+    spec = jax.P(*jax.typeof(like).sharding.spec[: len(shape) - 1])
+    return jnp.reshape(array, shape, out_sharding=sharding.update(spec=spec))
+
+
+def _is_filled(used: _Routes) -> bool:
+    return used.get_value().dtype != bool
 
 
 def _recorded(site: _Site) -> list[tuple[int, jax.Array]]:
     used = vars(site.module).get("_used")
-    if not _is_filled(used):
+    if used is None or not _is_filled(used):
         raise InputError(
             f"record_routes: no routes came back from {site.path}. Either it did not run, or it "
             f"ran on a copy, as under jax.jit or jax.lax.scan. {_CARRY_HINT}"
         )
     routes = used.get_value()
-    if site.index.ndim == 0:
-        return [(int(site.index), routes)]
-    return [(place, routes[i]) for i, place in enumerate(site.index.tolist())]
+    if site.places.ndim == 0:
+        return [(int(site.places), routes)]
+    return [(place, routes[i]) for i, place in enumerate(site.places.tolist())]
 
 
 def _sites(model: nnx.Module) -> list[_Site]:
@@ -185,7 +191,7 @@ def _sites(model: nnx.Module) -> list[_Site]:
     found = {format_path(to_path(keys)): node for keys, node in nodes if isinstance(node, TopK)}
     if not found:
         raise InputError(
-            f"model: expected an nnx.Module that holds a jr.routing.TopK, found none in this "
+            "model: expected an nnx.Module that holds a jr.routing.TopK, found none in this "
             f"{type(model).__name__}. Use one in place of jax.lax.top_k in each router."
         )
     if len(widths := {module.k for module in found.values()}) > 1:
@@ -197,7 +203,7 @@ def _sites(model: nnx.Module) -> list[_Site]:
     for path in sorted(found, key=_natural_order):
         index = found[path].layer_index
         sites.append(_Site(path, found[path], np.array(next(free) if index is None else index)))
-    places = sorted(place for site in sites for place in site.index.ravel().tolist())
+    places = sorted(place for site in sites for place in site.places.ravel().tolist())
     if places != list(range(len(places))):
         raise InputError(
             f"layer_index: expected each of 0 to {len(places) - 1} once in this model, "

@@ -146,7 +146,9 @@ def _parse(line: str) -> Record:
                 "the last line is cut off, as when its process crashed or is still writing. "
                 "Records that should have followed it are missing too."
             ) from None
-        reason = f"{error.msg}, column {error.colno}" if hasattr(error, "colno") else "too large"
+        reason = "too large"
+        if isinstance(error, json.JSONDecodeError):
+            reason = f"{error.msg}, column {error.pos + 1}"
         raise CorruptError(f"malformed: expected one JSON object a line ({reason}).") from None
     _check("the line", record, {})
     if record.get("version") != journal.VERSION:

@@ -87,7 +87,8 @@ def on_host(name: str, value: Any) -> np.ndarray:
     if _is_scattered(value):
         raise InputError(
             f"{name}: expected an array that this process holds whole, found one that spans "
-            "processes. Pass this process's part, or gather it with process_allgather."
+            "processes. Pass this process's part, from multihost_utils."
+            "global_array_to_host_local_array, or gather it with process_allgather."
         )
     try:
         return np.asarray(value)

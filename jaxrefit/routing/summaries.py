@@ -39,9 +39,9 @@ def sample_summary(sample: np.ndarray, mask: np.ndarray, *, preview: bool) -> di
 def route_fields(routes: np.ndarray) -> dict[str, Any]:
     """What the checker needs to know of one sample's valid routes (n, L, K)."""
     digests = _row_digests(routes, np.arange(len(routes))[:, None]).T
-    dummy = is_dummy(routes).all(axis=-1)
+    dummy = np.asarray(is_dummy(routes).all(axis=-1))
     inner = dummy & np.logical_or.accumulate(~dummy[::-1])[::-1]
-    zero = (routes == 0).all(axis=-1)
+    zero = np.asarray((routes == 0).all(axis=-1))
     zero[-1:] &= routes.shape[-1] > 1  # For K = 1, that is the last token's dummy.
     return {
         "layer_digests": [_total(layer) for layer in digests],

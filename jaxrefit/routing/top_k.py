@@ -73,4 +73,8 @@ def _widened(routes: Any, experts: int) -> jax.Array:
 def _placed_like(ids: jax.Array, own: jax.Array) -> jax.Array:
     """Explicit axes refuse operands that are split in different ways."""
     sharding = jax.typeof(own).sharding
-    return jax.sharding.reshard(ids, sharding) if sharding.mesh.explicit_axes else ids
+    if not sharding.mesh.explicit_axes:
+        return ids
+    if isinstance(own, jax.core.Tracer):
+        return jax.sharding.reshard(ids, sharding)
+    return jax.device_put(ids, own.sharding)  # Unlike reshard, it needs no mesh context.

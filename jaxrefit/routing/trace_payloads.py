@@ -67,12 +67,14 @@ def _batch(keys: Sequence[str], data: Any, mask: Any) -> Fetched | None:
     shape = tuple(getattr(routes, "shape", None) or on_host("routed_experts", routes).shape)
     if len(shape) != 4 or 0 in shape[2:]:
         raise InputError(f"routed_experts: expected shape (B, S, L, K), found {list(shape)}.")
-    valid = None if lengths is None else mask_of_lengths("input_lengths", lengths, shape[:2])
-    if mask is not None:
+    if mask is None:
+        mask = mask_of_lengths("input_lengths", lengths, shape[:2])
+    else:
         mask = checked_mask("mask", mask, shape[:2])
-        if valid is not None and (valid.sum(axis=1) != mask.sum(axis=1)).any():
-            raise InputError("mask: expected as many tokens in each row as input_lengths gives.")
-    return Fetched(checked_keys(keys, shape[0]), valid if mask is None else mask)
+        counts = mask.sum(axis=1).tolist()
+        if lengths is not None and (given := integers("input_lengths", lengths).tolist()) != counts:
+            raise InputError(f"input_lengths: expected the mask's, {counts}, found {given}.")
+    return Fetched(checked_keys(keys, shape[0]), mask)
 
 
 def _samples(batch: Fetched, data: Any) -> Iterator[dict[str, Any]]:

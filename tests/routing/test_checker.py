@@ -223,6 +223,12 @@ def test_a_bad_line_is_named(check, tmp_path, ending, message):
     assert line.startswith(f"  {path.name}, line {number}: ") and message in line
 
 
+def test_a_file_of_another_kind_gets_a_short_report(check, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"loss": 1}\n' * 100)
+    lines = check().splitlines()
+    assert len(lines) == 11 and "90 more lines" in lines[-2] and "line 100" in lines[-1]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_trace_survives_editors_and_copies(check, tmp_path, encoding):
     runs.run()

@@ -81,6 +81,23 @@ def test_routes_may_be_split_otherwise_than_tokens(axis_type, expected):
     np.testing.assert_allclose(found.layers.router.get_value(), expected[1][0], atol=1e-4)
 
 
+def test_a_router_may_flatten_tokens_that_explicit_axes_split():
+    @jax.jit
+    def replayed(scores, routes):
+        top_k = TopK(2)
+        with replay_routes(top_k, routes), record_routes(top_k) as recording:
+            _, indices = top_k(scores)
+        return indices, recording.routes
+
+    scores = jax.device_put(np.zeros((24, 8), np.float32), support.sharding((2, 2), "x"))
+    routes = jax.device_put(ROUTES[:, :, :1], support.sharding((2, 2), None, "y"))
+    flat, recorded = replayed(scores, routes)
+    np.testing.assert_array_equal(flat, ROUTES[:, :, 0].reshape(24, 2))
+    np.testing.assert_array_equal(recorded, routes)
+    eager = jr.routing.replay_top_k(scores, 2, np.asarray(flat))[1]
+    assert eager.sharding.is_equivalent_to(scores.sharding, 2)
+
+
 def test_a_bf16_decode_loop_differs_from_a_float32_trainer_until_it_is_replayed():
     @jax.jit
     def decode(model, tokens):
