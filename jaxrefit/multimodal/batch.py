@@ -1,6 +1,6 @@
 """Making, slicing and joining packed batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,8 @@ def pack_batch(
     A sample's media is None, a ``Pixels``, or several in the order of the prompt. The batch has
     ``num_frames`` only if it has a video, and the other packed keys only if it has media.
     """
+    if not isinstance(prompts, Iterable):
+        raise InputError(f"prompts: expected the token ids of each sample, found {prompts!r:.100}.")
     rows = [token_row(f"prompts[{index}]", prompt) for index, prompt in enumerate(prompts)]
     media = [None] * len(rows) if media is None else media
     if not isinstance(media, list | tuple) or len(media) != len(rows):

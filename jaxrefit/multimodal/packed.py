@@ -111,8 +111,8 @@ def _common_axis(parts: Sequence[PackedTensor]) -> int:
 
 
 def join(arrays: Sequence[Any], axis: int, *, pad: bool) -> Array:
-    """Concatenates, and never promotes: uint8 among floats would pass for normalized pixels."""
-    kinds = sorted({f"{array.ndim}-D {array.dtype}" for array in arrays})
+    """Concatenates within one kind of dtype: uint8 among floats would pass for normalized."""
+    kinds = sorted({f"{array.ndim}-D {_kind(array.dtype)}" for array in arrays})
     if len(kinds) > 1 or not -arrays[0].ndim <= axis < arrays[0].ndim:
         raise InputError(f"expected arrays of one rank and dtype with axis {axis}, found {kinds}.")
     missing = np.array([array.shape for array in arrays])
@@ -128,6 +128,11 @@ def join(arrays: Sequence[Any], axis: int, *, pad: bool) -> Array:
         widths = ([(0, width) for width in row] for row in missing.tolist())
         arrays = [xp.pad(array, width) for array, width in zip(arrays, widths, strict=True)]
     return xp.concatenate(arrays, axis=axis)
+
+
+def _kind(dtype: Any) -> str:
+    """One name for the dtypes that NumPy widens into each other without loss."""
+    return {"i": "int", "f": "float", "U": "str"}.get(getattr(dtype, "kind", ""), str(dtype))
 
 
 def position(index: Any, length: int) -> int:

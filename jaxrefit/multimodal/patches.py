@@ -17,7 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxrefit.core.errors import InputError, check_count
-from jaxrefit.core.sharding import Layout, Program, host_zeros, layout_of, own_context, per_shard
+from jaxrefit.core.sharding import Layout, Program, layout_of, own_context, per_shard
 from jaxrefit.multimodal.config import (
     Config,
     ImageProcessingConfig,
@@ -145,7 +145,7 @@ def _place(
     source = frames[0].dtype if frames else np.dtype(np.uint8)
     source = source if source.itemsize <= 4 else np.dtype(np.float32)
     layout = layout_of(jax.ShapeDtypeStruct(shape, source, sharding=sharding), ("sharding",))
-    host = host_zeros(shape, source)
+    host = _aligned_zeros(shape, source)
 
     def fill(group: int) -> None:
         out = host[0, starts[group] : starts[group + 1]]
@@ -159,6 +159,13 @@ def _place(
     elif source != dtype:
         patches = _cast_program(layout, dtype)(patches)
     return Patches(padded=patches, num_patches=count, **vars(geometry))
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """The CPU backend takes these uncopied. NumPy asks for huge pages, so they fill quickly too."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _temporal_groups(frames: int, num_frames: np.ndarray | None, size: int) -> np.ndarray:

@@ -40,6 +40,8 @@ def build_prompt_and_multimodal_data(
         raise InputError(
             f"expected both image_token_id and config, to check placeholders, found no {missing}."
         )
+    if not callable(supports_modality):
+        raise InputError(f"supports_modality: expected a function, found {supports_modality!r}.")
     prompt = sample_tokens(data, index)
     index = position(index, len(data["input_ids"]))
     media, payload = sample_tensors(data, index), None

@@ -80,9 +80,9 @@ def _decode(file: BinaryIO, config: VideoProcessingConfig, shrink: Shrink, max_p
                     "expected a video stream, found none: the file is cut short, or audio."
                 )
             stream = container.streams.video[0]
-            if stream.codec_context is None:
+            if (codec := stream.codec_context) is None:
                 raise InputError("expected a video, found a codec that FFmpeg does not decode.")
-            check_pixels((stream.height or 1, stream.width or 1), max_pixels)
+            check_pixels((codec.height or 1, codec.width or 1), max_pixels)
             wanted, kept, total = choose(stream.frames), {}, 0
             for packet in container.demux(stream):
                 if packet.is_corrupt:
@@ -141,10 +141,10 @@ def _read_manifest(
     are_indices = is_list(indices, lambda index: type(index) is int and index >= 0)
     expect(are_indices, ".metadata.frames_indices", f"{count} integers of at least 0", indices)
     expect(is_finite(fps) and fps > 0, ".metadata.fps", "a finite number above 0", fps)
-    if root is None:
+    if not isinstance(root, str | os.PathLike):
         raise InputError(
             "frame_root: expected the directory that a manifest's frames may be read from, "
-            "found None."
+            f"found {root!r}."
         )
     return [_inside(Path(root).resolve(), path) for path in paths], indices, float(fps)
 

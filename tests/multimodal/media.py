@@ -48,8 +48,9 @@ def movie(frames, format="mp4", size=(24, 32), rotation=0, **options):
     file = io.BytesIO()
     with av.open(file, "w", format=format, options=options) as container:
         stream = container.add_stream("png" if format == "mov" else "mpeg4", rate=25)
-        stream.height, stream.width = size
-        stream.pix_fmt = "rgb24" if format == "mov" else "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width = size
+        codec.pix_fmt = "rgb24" if format == "mov" else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for index in range(frames):

@@ -145,6 +145,14 @@ def test_packed_tensors_slice_and_join():
     assert padded.tolist() == [[1, 1, 1, 5, 5, 5], [1, 1, 1, 0, 0, 0]]
 
 
+def test_joining_widens_integers_and_strings():
+    first = {**mm.pack_batch([[1]]), "task": np.array(["a"])}
+    second = {"input_ids": [[2, 2**40]], "input_lengths": [2], "task": np.array(["bb"])}
+    joined = mm.concat_batches([first, second])
+    assert joined["input_ids"].tolist() == [[1, 0], [2, 2**40]]
+    assert joined["task"].tolist() == ["a", "bb"]
+
+
 TEXT = {"input_ids": A, "input_lengths": np.array([3, 3])}
 
 
@@ -164,6 +172,8 @@ TEXT = {"input_ids": A, "input_lengths": np.array([3, 3])}
         (lambda: mm.slice_batch({**TEXT, "step": 3}, [0]), "step"),
         (lambda: mm.concat_batches([TEXT, {**TEXT, "reward": A[:, 0]}]), "reward"),
         (lambda: mm.concat_batches([]), "at least one"),
+        (lambda: mm.pack_batch(None), "prompts"),
+        (lambda: build(TEXT, 0, supports_modality=True), "a function"),
         (lambda: build(TEXT, 2), "below 2"),
         (lambda: build(TEXT, 0, image_token_id=IMAGE), "no config"),
         (lambda: build(TEXT, 0, config=GRID), "no image_token_id"),

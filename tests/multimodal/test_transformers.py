@@ -180,3 +180,12 @@ def test_float_resizing_is_torchs(size):
     )
     np.testing.assert_allclose((found * 0.25 + 0.5) * 255, pixels.numpy(), atol=0.01)
     assert mm.resolve_dtype(torch.bfloat16) == mm.resolve_dtype("bfloat16")
+
+
+def test_idefics_caps_the_long_side():
+    from transformers import Idefics3ImageProcessorPil
+
+    processor = Idefics3ImageProcessorPil(size={"longest_edge": 4200})
+    config = mm.build_image_preprocessing_config(processor, patch_dim=14, spatial_merge_size=2)
+    for size in [(7, 100), (100, 9)]:
+        assert_same_pixels(processor, config, Image.fromarray(rgb(*size)))

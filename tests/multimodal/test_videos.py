@@ -73,7 +73,7 @@ def test_a_phones_video_stands_upright():
 @pytest.mark.parametrize("options", [{}, {"movflags": "frag_keyframe+empty_moov"}])
 def test_a_video_cut_short_is_refused(options):
     data = movie(10, "mov", **options)
-    for length in (0, 30, len(data) * 2 // 3):
+    for length in (0, 30, data.rindex(b"IDAT") + 20):
         with pytest.raises(jr.RefitError, match=r"videos\[0\]: .*cut"):
             mm.prepare_videos(data[:length], VIDEO)
 
