@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -202,7 +203,8 @@ def to_host(array: Any) -> np.ndarray:
     if spans_processes(array) and not array.is_fully_replicated:
         everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
         with own_settings():
-            array = jax.jit(_identity, out_shardings=everywhere)(array)
+            words = jax.jit(_words, out_shardings=everywhere)(array)
+        return bits.host_values(to_host(words), array.shape, array.dtype)
     if array.is_fully_replicated:
         return host_view(array.addressable_data(0))
     result = np.empty(array.shape, array.dtype)
@@ -212,8 +214,19 @@ def to_host(array: Any) -> np.ndarray:
     return result
 
 
-def _identity(array: jax.Array) -> jax.Array:
-    return array
+def _words(array: jax.Array) -> jax.Array:
+    """Gathering bfloat16 itself would rewrite NaN payloads on CPU."""
+    if array.dtype.itemsize >= 4 or not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    return bits.to_words(array)
+
+
+def holders(sharding: Sharding, shape: Shape) -> dict[Box, list[Any]]:
+    """This process's devices, by the shard that they hold."""
+    devices = defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        devices[box_of(index or (), shape)].append(device)
+    return devices
 
 
 def assemble(
@@ -231,11 +244,8 @@ def assemble(
     with own_settings():
         if (sharding := placement.sharding) is None:
             return jax.device_put(made(whole(shape))).block_until_ready()
-        holders = defaultdict(list)
-        for device, index in sharding.addressable_devices_indices_map(shape).items():
-            holders[box_of(index or (), shape)].append(device)
         shards = []
-        for box, devices in holders.items():
+        for box, devices in holders(sharding, shape).items():
             homes = [
                 jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
                 for device in devices

@@ -67,7 +67,10 @@ class Scratch:
         self.directory = path.with_name(f".{path.name}.tmp-{uuid.uuid4().hex[:12]}")
         self.content = self.directory / "checkpoint"
         with reporting(path):
+            absent = [parent for parent in path.parents if not parent.exists()]
             self.directory.mkdir(parents=True)
+            for parent in absent:
+                flush(parent.parent)
             self._lock = (self.directory / "lock").open("wb")
         with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
             fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -84,6 +87,9 @@ def sweep(parent: Path, name: str | None = None) -> None:
             with contextlib.suppress(OSError), (entry / "lock").open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(entry)
+        elif (old := _OLD.fullmatch(entry.name)) and name in (None, old[1]):
+            if (parent / old[1] / FILE).exists():
+                _remove(parent / old[1], [entry])
 
 
 def check_free(path: Path, overwrite: bool) -> None:
@@ -122,11 +128,15 @@ def commit(scratch: Scratch, manifest: bytes, path: Path, overwrite: bool) -> No
 
 
 def delete(path: Path) -> None:
+    _remove(path, [_old(path), path])  # In this order, or the old one could stand in for it.
+
+
+def _remove(path: Path, checkpoints: list[Path]) -> None:
     scratch = Scratch(path)
     try:
         with reporting(path):
-            _trash(_old(path), scratch.directory / "old")  # First, or it would stand in for path.
-            _trash(path, scratch.content)
+            for checkpoint in checkpoints:
+                _trash(checkpoint, scratch.directory / f"was {checkpoint.name}")
             flush(path.parent)
     finally:
         scratch.discard()

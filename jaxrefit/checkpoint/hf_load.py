@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxrefit.checkpoint import arrays
+from jaxrefit.checkpoint.directory import local_path
 from jaxrefit.checkpoint.hf_names import Names, Piece, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import can_cast, converted, same_bits, ties_of
 from jaxrefit.checkpoint.messages import listed, one_sided
@@ -24,7 +25,7 @@ from jaxrefit.core.weights import clone_modules, flatten
 
 def list_hf(directory: str | os.PathLike[str]) -> dict[str, jax.ShapeDtypeStruct]:
     """The name, shape and dtype of each tensor in a Hugging Face directory. It reads no data."""
-    with hf_directory.Reader(directory) as files:
+    with hf_directory.Reader(local_path(directory)) as files:
         return {name: jax.ShapeDtypeStruct(*info) for name, info in files.tensors.items()}
 
 
@@ -55,7 +56,7 @@ def load_hf(
     """
     target = list_hf(directory) if target is None else target
     flat = flatten(clone_modules(target))
-    with hf_directory.Reader(directory) as files:
+    with hf_directory.Reader(local_path(directory)) as files:
         config = files.directory / hf_directory.CONFIG
         settings = hf_directory.read_json(config) if tied is None and config.exists() else None
         plan = _Plan(files, ties_of(tied, settings), _patterns(ignore))

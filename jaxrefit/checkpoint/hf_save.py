@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrefit.checkpoint import arrays, processes
+from jaxrefit.checkpoint.directory import local_path
 from jaxrefit.checkpoint.hf_names import Names, Piece, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import HEAD, can_cast, converted, same_bits, ties_of
 from jaxrefit.core import hf_directory
@@ -51,7 +52,7 @@ def save_hf(
         tensors.tie(left_out, kept)
     write = functools.partial(
         hf_directory.write,
-        directory,
+        local_path(directory),
         tensors.infos,
         config=config,
         max_shard_bytes=max_shard_bytes,

@@ -4,6 +4,7 @@
 containers, and the keys and containers themselves, to give them back without a target.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,8 +108,9 @@ class Outline:
             return dict(zip(node, skeletons, strict=True)), lambda *new: {
                 name: build(*new) for name, build in zip(node, builders, strict=True)
             }
+        visits = itertools.count()  # One level only: all but the first node visited are leaves.
         try:
-            pairs, treedef = jax.tree.flatten_with_path(node, lambda child: child is not node)
+            pairs, treedef = jax.tree.flatten_with_path(node, lambda _: next(visits) > 0)
         except (TypeError, ValueError) as error:
             raise InputError(f"{key_of(homes[0])}: expected a pytree, but {error}") from error
         if node is None or (len(pairs) == 1 and not pairs[0][0]):

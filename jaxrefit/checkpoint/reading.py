@@ -1,14 +1,14 @@
 """Reads arrays onto their placements, and returns none that does not match its digest."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from jaxrefit.checkpoint import arrays, processes, storage, sums
 from jaxrefit.checkpoint.arrays import Box, Placement
@@ -17,7 +17,9 @@ from jaxrefit.checkpoint.messages import listed
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import CorruptError
 
-_BATCH_BYTES = 2**30  # How much the host holds at once, unless one array is larger.
+_BATCH_BYTES = 2**29  # How much the host reads at once, unless one array is larger.
+
+_Boxes = Mapping[str, tuple[Entry, Sequence[Box]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +36,8 @@ class Request:
 class Reading:
     """Some requests of one checkpoint.
 
-    Orbax puts an array that is wanted once and as it is straight onto its sharding. Any other is
-    read whole on the host, since only the whole can be verified, and is cut there.
+    Of an array that spans processes, each reads its own shards, and they add up their sums. Any
+    other array is read whole, as is one that is sliced or cropped: only the whole has a digest.
     """
 
     def __init__(self, path: Path, entries: Mapping[str, Entry], requests: list[Request]) -> None:
@@ -43,88 +45,67 @@ class Reading:
         self._requests: dict[str, list[Request]] = defaultdict(list)
         for request in requests:
             self._requests[request.key].append(request)
+        self._shared = {key: s for key in self._requests if (s := self._sharding_to_share(key))}
         self._results: dict[Request, Any] = {}
-        self._shares: dict[str, int] = {}  # Of arrays that span processes.
-        self._replicas: dict[str, int] = {}
+        self._shares: dict[str, int] = {}
 
     def read(self) -> None:
         """This process's own work, which needs no other."""
-        direct = {key: group[0] for key, group in self._requests.items() if self._is_direct(group)}
-        if direct:
-            self._read_directly(direct)
-        rest = {key: self._entries[key] for key in self._requests if key not in direct}
-        for key, values in verified(self._path, rest):
+        entries = {key: self._entries[key] for key in self._requests}
+        whole = {key: entry for key, entry in entries.items() if key not in self._shared}
+        for key, values in verified(self._path, whole):
             for request in self._requests[key]:
-                self._results[request] = _cut(values, request, rest[key], self._requests[key])
+                self._results[request] = _cut(values, request, entries[key].key_shape)
+
+        holders = {k: arrays.holders(s, entries[k].raw_shape) for k, s in self._shared.items()}
+        counts = {key: {box: len(on) for box, on in held.items()} for key, held in holders.items()}
+        for batch in _batches({key: (entries[key], list(held)) for key, held in holders.items()}):
+            found = storage.read(self._path, batch)
+            self._shares |= sums.shard_sums(found, counts)
+            for key in batch:
+                (request,) = self._requests[key]
+                self._results[request] = _joined(found.pop(key), entries[key], request.placement)
 
     def results(self, *, together: bool) -> dict[Request, Any]:
         """The arrays, once those that span processes have been verified by all ``together``."""
         everyone = processes.exchange(self._shares) if together else []
-        totals = {key: sum(theirs.get(key, 0) for theirs in everyone) for key in self._shares}
-        _check(self._path, self._entries, totals, self._replicas)
+        totals, replicas = {}, {}
+        for key, sharding in self._shared.items():
+            shape = self._entries[key].raw_shape
+            totals[key] = sum(theirs.get(key, 0) for theirs in everyone)
+            held = sharding.num_devices * math.prod(sharding.shard_shape(shape))
+            replicas[key] = held // math.prod(shape)
+        _check(self._path, self._entries, totals, replicas)
         return {
             request: arrays.finished(array, prng=entry.prng, weak=entry.weak)
             for request, array in self._results.items()
             for entry in [self._entries[request.key]]
         }
 
-    def _is_direct(self, group: list[Request]) -> bool:
-        entry = self._entries[group[0].key]
-        return (
-            _is_whole(group, entry)
-            and group[0].placement.sharding is not None
-            and entry.nbytes > 0
-            and entry.stored_dtype == entry.raw_dtype
-        )
-
-    def _read_directly(self, direct: dict[str, Request]) -> None:
-        entries = {key: self._entries[key] for key in direct}
-        wanted = {key: _stored(entries[key], r.placement.sharding) for key, r in direct.items()}
-        loaded = storage.load(self._path, wanted)
-        for keys in _batches(entries):
-            self._verify({key: loaded[key] for key in keys})
-        self._results.update({request: loaded[key] for key, request in direct.items()})
-
-    def _verify(self, loaded: dict[str, jax.Array]) -> None:
-        """Counts each shard once for each device that has it, since processes read their own."""
-        shards, holders = {}, {}
-        for key, array in loaded.items():
-            shards[key] = {box: arrays.host_view(x) for box, x in arrays.shards_of(array).items()}
-            holders[key] = Counter(
-                arrays.box_of(shard.index, array.shape) for shard in array.addressable_shards
-            )
-            size = math.prod(array.sharding.shard_shape(array.shape))
-            self._replicas[key] = array.sharding.num_devices * size // array.size
-        totals = sums.shard_sums(shards, holders)
-        for key, array in loaded.items():
-            if arrays.spans_processes(array):
-                self._shares[key] = totals.pop(key)
-        _check(self._path, self._entries, totals, self._replicas)
+    def _sharding_to_share(self, key: str) -> Sharding | None:
+        (request, *others), entry = self._requests[key], self._entries[key]
+        if others or request.axis is not None or request.shape != entry.shape or not entry.nbytes:
+            return None
+        sharding = request.placement.sharding
+        return None if sharding is None or sharding.is_fully_addressable else sharding
 
 
 def verified(path: Path, entries: Mapping[str, Entry]) -> Iterator[tuple[str, np.ndarray]]:
-    """Whole arrays on the host, a batch at a time."""
-    for keys in _batches(entries):
-        wanted = {key: _stored(entries[key], None) for key in keys if entries[key].nbytes}
-        loaded = storage.load(path, wanted) if wanted else {}
-        shards = {key: {arrays.whole(x.shape): x} for key, x in loaded.items()}
-        _check(path, entries, sums.shard_sums(shards))
-        del shards
-        for key in keys:
-            entry = entries[key]
-            values = (
-                loaded.pop(key) if entry.nbytes else np.zeros(entry.raw_shape, entry.stored_dtype)
-            )
-            yield key, values.view(entry.raw_dtype)
+    """Whole arrays on the host, read a batch at a time."""
+    wanted = {}
+    for key, entry in entries.items():
+        if entry.nbytes:
+            wanted[key] = entry, [arrays.whole(entry.raw_shape)]
+        else:
+            yield key, np.zeros(entry.raw_shape, entry.raw_dtype)
+    for batch in _batches(wanted):
+        found = storage.read(path, batch)
+        _check(path, entries, sums.shard_sums(found), {})
+        for key, (entry, (box,)) in batch.items():
+            yield key, found.pop(key)[box].view(entry.raw_dtype)
 
 
-def _is_whole(group: list[Request], entry: Entry) -> bool:
-    return len(group) == 1 and group[0].axis is None and group[0].shape == entry.shape
-
-
-def _cut(values: np.ndarray, request: Request, entry: Entry, group: list[Request]) -> Any:
-    if request.placement.on_host and _is_whole(group, entry) and values.flags.writeable:
-        return values
+def _cut(values: np.ndarray, request: Request, key_shape: Shape) -> Any:
     if request.axis is not None:
         values = np.moveaxis(values, request.axis, 0)[request.index, ...]
 
@@ -132,35 +113,37 @@ def _cut(values: np.ndarray, request: Request, entry: Entry, group: list[Request
         if shared := arrays.overlap(arrays.whole(values.shape), box):
             arrays.copy_bits(shard[shared[1]], values[shared[0]])
 
-    return arrays.assemble(request.shape + entry.key_shape, values.dtype, request.placement, fill)
+    return arrays.assemble(request.shape + key_shape, values.dtype, request.placement, fill)
 
 
-def _stored(entry: Entry, sharding: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(entry.raw_shape, entry.stored_dtype, sharding=sharding)
+def _joined(shards: dict[Box, np.ndarray], entry: Entry, placement: Placement) -> Any:
+    def fill(box: Box, shard: np.ndarray) -> None:
+        arrays.copy_bits(shard, shards[box])
+
+    return arrays.assemble(entry.raw_shape, entry.raw_dtype, placement, fill)
 
 
-def _batches(entries: Mapping[str, Entry]) -> Iterable[list[str]]:
-    batches: list[list[str]] = []
-    size = math.inf
-    for key, entry in entries.items():
-        if size + entry.nbytes > _BATCH_BYTES:
-            batches.append([])
-            size = 0
-        batches[-1].append(key)
-        size += entry.nbytes
+def _batches(wanted: _Boxes) -> list[_Boxes]:
+    batches: list[Any] = []
+    total = math.inf
+    for key, (entry, boxes) in wanted.items():
+        size = sum(math.prod(map(len, box)) for box in boxes) * entry.raw_dtype.itemsize
+        if total + size > _BATCH_BYTES:
+            batches.append({})
+            total = 0
+        batches[-1][key] = entry, boxes
+        total += size
     return batches
 
 
 def _check(
-    path: Path,
-    entries: Mapping[str, Entry],
-    totals: Mapping[str, int],
-    replicas: Mapping[str, int] | None = None,
+    path: Path, entries: Mapping[str, Entry], totals: Mapping[str, int], replicas: Mapping[str, int]
 ) -> None:
+    """``replicas`` says how many times a total counts each shard, where that is not once."""
     damaged = [
         key
         for key, total in totals.items()
-        if (total - int(entries[key].digest, 16) * (replicas or {}).get(key, 1)) % sums.MODULUS
+        if (total - int(entries[key].digest, 16) * replicas.get(key, 1)) % sums.MODULUS
     ]
     if damaged:
         raise CorruptError(

@@ -91,7 +91,7 @@ def _storable(group: list[Item], entry: Entry, detach: bool) -> Any:
     if sharding is None:
         hosts = [words(arrays.to_host(part)) for part in parts]
         return np.stack(hosts, stack.axis) if stack else np.array(hosts[0])
-    shards = [arrays.shards_of(jax.device_put(part, sharding)) for part in parts]
+    shards = [arrays.shards_of(part) for part in parts]
     if stack:
         spec = [*sharding.spec, *[None] * (stack.axis - len(sharding.spec))]
         spec.insert(stack.axis, None)
@@ -107,8 +107,16 @@ def _storable(group: list[Item], entry: Entry, detach: bool) -> Any:
 
 
 def _shared_sharding(parts: list[Any]) -> NamedSharding | None:
-    """The sharding in which to combine arrays across processes. One process does it in NumPy."""
-    return next((part.sharding for part in parts if arrays.spans_processes(part)), None)
+    """The sharding in which parts can be joined shard by shard, across processes.
+
+    Without one they are joined in NumPy, which also takes no room on the devices.
+    """
+    first = parts[0]
+    alike = all(
+        arrays.spans_processes(part) and part.sharding.is_equivalent_to(first.sharding, first.ndim)
+        for part in parts
+    )
+    return first.sharding if alike else None
 
 
 def _renewed(array: jax.Array, detach: bool) -> jax.Array:

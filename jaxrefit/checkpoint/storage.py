@@ -1,16 +1,24 @@
-"""The one module that calls Orbax. It stores a flat dict of arrays under escaped keys."""
+"""The one module that knows Orbax, which stores a flat dict of arrays under escaped keys.
+
+Orbax writes, and its TensorStore reads. Orbax's own ``load`` puts arrays on their devices, from
+which they would have to come back to be verified. When it meets damage it also abandons coroutines
+that raise later, and leaves the other processes at a barrier.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import jax
 import numpy as np
 
-from jaxrefit.checkpoint.arrays import own_settings
+from jaxrefit.checkpoint.arrays import Box, own_settings, slices
+from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core.errors import CorruptError, StoreError
+
+_CHECKPOINTABLE = "state"
+_INDEX_BYTES = 2**27
 
 
 def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
@@ -18,10 +26,13 @@ def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
     from orbax.checkpoint import v1 as ocp
 
     context = ocp.Context()
+    context.array.saving.use_ocdbt = context.array.saving.use_zarr3 = True
+    context.memory.deepcopy_host_arrays = False  # A snapshot has its own already.
     # The digest is that of replica 0, so the data must be too, even if the replicas have drifted.
     context.array.saving.use_replica_parallel = False
     with _writing(), own_settings(), context:
-        response = ocp.save_async(directory, {_escaped(key): x for key, x in arrays.items()})
+        state = {_escaped(key): array for key, array in arrays.items()}
+        response = ocp.save_async(directory, state, checkpointable_name=_CHECKPOINTABLE)
 
     def finish() -> None:
         with _writing():
@@ -30,35 +41,44 @@ def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
     return finish
 
 
-def load(directory: Path, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-    """Reads some arrays, unverified. One with no sharding comes as NumPy."""
-    from orbax.checkpoint import v1 as ocp
+def read(
+    directory: Path, wanted: Mapping[str, tuple[Entry, Sequence[Box]]]
+) -> dict[str, dict[Box, np.ndarray]]:
+    """Reads boxes of some arrays, all at once and unverified."""
+    import tensorstore as ts
 
-    context = ocp.Context()
-    context.pytree.loading.partial_load = True
-    # Each process reads alone, or one that met damage would leave the others at Orbax's barrier.
-    context.multiprocessing.primary_host = ocp.multihost.process_index()
-    context.multiprocessing.active_processes = {ocp.multihost.process_index()}
-    target = {
-        _escaped(key): np.broadcast_to(np.zeros((), x.dtype), x.shape) if x.sharding is None else x
-        for key, x in wanted.items()
-    }
+    base = {"driver": "file", "path": f"{directory / _CHECKPOINTABLE}/"}
+    index = {"driver": "ocdbt", "base": base, "cache_pool": {"total_bytes_limit": _INDEX_BYTES}}
+    zarr = {"driver": "zarr3", "fill_missing_data_reads": False}
+    where = ""
     try:
-        with own_settings(), context:
-            found = ocp.load(directory, target, checkpointable_name="state")
-    except (MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:
+        store = ts.KvStore.open(index).result()
+        opening = {
+            key: ts.open(
+                zarr,
+                kvstore=store / f"{_escaped(key)}/",
+                shape=entry.raw_shape,
+                dtype=entry.stored_dtype,
+                open=True,
+                read=True,
+                recheck_cached=False,
+            )
+            for key, (entry, _) in wanted.items()
+        }
+        reading, found = {}, {}
+        for key, (_, boxes) in wanted.items():
+            where = f" at {key}"
+            array = opening[key].result()
+            reading[key] = {box: array[slices(box)].read() for box in boxes}
+        for key, futures in reading.items():
+            where = f" at {key}"
+            found[key] = {box: future.result() for box, future in futures.items()}
+    except (IndexError, OSError, RuntimeError, ValueError) as error:
         raise CorruptError(
-            f"{directory} is damaged, or cannot be read: {_reason(error)}\n"
+            f"{directory} is damaged or unreadable{where}: {_reason(error)}\n"
             "Copy the checkpoint again, or load an earlier one."
         ) from error
-    result = {key: found.get(_escaped(key)) for key in wanted}
-    for key, array in result.items():
-        is_array = isinstance(array, jax.Array | np.ndarray)
-        if not is_array or (array.shape, array.dtype) != (wanted[key].shape, wanted[key].dtype):
-            raise CorruptError(f"{directory} is damaged: {key} is not as its manifest says.")
-    return result
+    return found
 
 
 def _escaped(key: str) -> str:
