@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 
 import jaxrefit as jr
-from jaxrefit.cli import check_trace, run
+from jaxrefit.cli import check_trace, diff, export, inspect, run, verify
 
 # Each has `add_to(commands)`, and sets `command` to a function that returns the exit status.
-_COMMANDS = (run, check_trace)
+_COMMANDS = (run, inspect, verify, export, diff, check_trace)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,30 @@
-"""Ready-made transforms for ``Publisher(export=...)``, from a trainer's weights to a server's."""
+"""From a trainer's weights to a server's: transforms for ``export=``, and outside formats."""
 
 from jaxrefit.export.basic import cast, chain
+from jaxrefit.export.formats.feed import Feed, FeedReport
+from jaxrefit.export.formats.hf import save_version
+from jaxrefit.export.mapping import apply, conform, rename, tie
+from jaxrefit.export.shapes import fuse, pad, repeat, reshape, split, transpose, unstack
 from jaxrefit.export.surgeries import adapters, fold_lora, quantize
 
-__all__ = ["adapters", "cast", "chain", "fold_lora", "quantize"]
+__all__ = [
+    "Feed",
+    "FeedReport",
+    "adapters",
+    "apply",
+    "cast",
+    "chain",
+    "conform",
+    "fold_lora",
+    "fuse",
+    "pad",
+    "quantize",
+    "rename",
+    "repeat",
+    "reshape",
+    "save_version",
+    "split",
+    "tie",
+    "transpose",
+    "unstack",
+]

@@ -1,0 +1,81 @@
+"""`jaxrefit inspect`."""
+
+import argparse
+import dataclasses
+import json
+
+from jaxrefit.checkpoint import list_checkpoint
+from jaxrefit.cli import reports
+from jaxrefit.cli.reports import Outcome
+from jaxrefit.core.errors import CorruptError, InputError
+from jaxrefit.sync import survey
+from jaxrefit.sync.history import History, Problem, describe
+
+_HEADER = ("version", "epoch", "kind", "changed", "delta bytes", "anchor bytes", "metadata")
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "inspect",
+        help="list a store's versions and their density by layer, or a checkpoint's arrays",
+        description=f"Reads a store's manifests and one delta, or a checkpoint's. {reports.EXITS}",
+    )
+    reports.add_url(parser, "a store, or a checkpoint's directory")
+    parser.add_argument(
+        "--version",
+        metavar="N",
+        type=reports.count,
+        help="the version to show by layer (default: the newest delta)",
+    )
+    parser.add_argument("--leaves", action="store_true", help="show each leaf, not each layer")
+    reports.set_command(parser, _inspect)
+
+
+def _inspect(arguments: argparse.Namespace) -> Outcome:
+    if path := reports.checkpoint_at(arguments):
+        if arguments.version is not None:
+            raise InputError(f"--version: {path} is a checkpoint, which has no versions.")
+        contents = list_checkpoint(path)
+        return Outcome({"kind": "checkpoint", **dataclasses.asdict(contents)}, [str(contents)])
+
+    history, found = History(arguments.url, reports.storage_options(arguments)), list[Problem]()
+    versions = survey.version_rows(history, found)
+    shown, layers = arguments.version, []
+    if shown is None and versions:
+        shown = max(versions, key=lambda row: (row.kind == "delta", row.version)).version
+    if shown is not None:
+        try:
+            changes = survey.leaf_changes(history, history.manifest(shown))
+            layers = survey.layer_rows(changes, by_leaf=arguments.leaves)
+        except CorruptError as error:
+            found.append(Problem(shown, shown, str(error)))
+    problems = history.lasting(found)
+    stored = sum(row.delta_bytes + row.anchor_bytes for row in versions)
+    dense = sum(row.dense_bytes for row in versions)
+    fields = {
+        "kind": "store",
+        "url": history.name,
+        "stored_bytes": stored,
+        "dense_bytes": dense,
+        "versions": [dataclasses.asdict(row) for row in versions],
+        "layers_version": shown,
+        "layers": [dataclasses.asdict(row) for row in layers],
+        "problems": [problem._asdict() for problem in problems],
+    }
+    paragraphs = [
+        f"{history.name}: {len(versions):,} versions in {stored:,} bytes, against {dense:,} dense",
+        str(reports.Rows(list(map(_cells, versions)), _HEADER)),
+        reports.layer_table(layers, f"version {shown}") if layers else "",
+        "\n".join(describe(problems)),
+    ]
+    return Outcome(fields, paragraphs, reports.DAMAGED if problems else reports.SOUND)
+
+
+def _cells(row: survey.VersionRow) -> tuple[str, ...]:
+    notes = json.dumps(row.metadata) if row.metadata else ""
+    return (
+        *map(str, (row.version, row.epoch, row.kind)),
+        f"{row.changed / max(row.total, 1):.3%}",
+        *(f"{size:,}" if size else "-" for size in (row.delta_bytes, row.anchor_bytes)),
+        notes if len(notes) <= 48 else f"{notes[:45]}...",
+    )

@@ -1,0 +1,58 @@
+"""`jaxrefit verify`."""
+
+import argparse
+
+from jaxrefit.checkpoint import verify_checkpoint
+from jaxrefit.cli import reports
+from jaxrefit.cli.reports import Outcome
+from jaxrefit.core.errors import CorruptError
+from jaxrefit.sync.audit import audit
+from jaxrefit.sync.history import History, describe
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "verify",
+        help="replay a store's versions, or check a checkpoint's arrays",
+        description="Reads every object, and checks every version against its digest. Exits with "
+        "0 if all is sound, 1 if anything is damaged, and 2 on a wrong call or a store that "
+        "cannot be read.",
+    )
+    reports.add_url(parser, "a store, or a checkpoint's directory")
+    reports.set_command(parser, _verify)
+
+
+def _verify(arguments: argparse.Namespace) -> Outcome:
+    if path := reports.checkpoint_at(arguments):
+        return _verify_checkpoint(path)
+    history = History(arguments.url, reports.storage_options(arguments))
+    found = audit(history)
+    fields = {
+        "kind": "store",
+        "url": history.name,
+        "sound": not found.problems,
+        "reached": found.reached,
+        "anchors": found.anchors,
+        "checked_bytes": found.nbytes,
+        "problems": [problem._asdict() for problem in found.problems],
+    }
+    span = f" from {found.reached[0]} to {found.reached[-1]}" if found.reached else ""
+    summary = (
+        f"{history.name} is {'damaged' if found.problems else 'sound'}: replayed "
+        f"{len(found.reached):,} versions{span} and {found.anchors:,} anchors, "
+        f"in {found.nbytes:,} bytes."
+    )
+    status = reports.DAMAGED if found.problems else reports.SOUND
+    return Outcome(fields, ["\n".join(describe(found.problems)), summary], status)
+
+
+def _verify_checkpoint(path: str) -> Outcome:
+    fields = {"kind": "checkpoint", "path": path}
+    try:
+        contents = verify_checkpoint(path)
+    except CorruptError as error:
+        verdict = {"sound": False, "problems": [{"message": str(error)}]}
+        return Outcome(fields | verdict, [str(error), f"{path} is damaged."], reports.DAMAGED)
+    summary = f"{path} is sound: {len(contents.arrays):,} arrays in {contents.nbytes:,} bytes."
+    verdict = {"sound": True, "checked_bytes": contents.nbytes, "problems": []}
+    return Outcome(fields | verdict, [summary])

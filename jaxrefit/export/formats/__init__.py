@@ -1,0 +1,1 @@
+"""Weights in the files that other programs read: vLLM, slime and transformers."""

@@ -1,0 +1,117 @@
+"""Any version of a store as a Hugging Face directory."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxrefit.checkpoint.directory import local_path, reporting
+from jaxrefit.checkpoint.hf_values import HEAD
+from jaxrefit.core import hf_directory
+from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.schema import Schema
+from jaxrefit.core.tree import Tree
+from jaxrefit.export.basic import Transform
+from jaxrefit.export.formats.model import Model, check_distinct, host_leaves
+from jaxrefit.export.formats.replica import Replica
+from jaxrefit.export.names import Patterns
+from jaxrefit.sync.exporter import Exporter
+
+# What a model directory holds beside its weights: configs, tokenizers, templates and code.
+_SIDE_FILES = (".jinja", ".json", ".model", ".py", ".tiktoken", ".txt")
+
+
+def save_version(
+    url: Any,
+    directory: str | os.PathLike[str],
+    *,
+    version: int | None = None,
+    like: str | os.PathLike[str] | None = None,
+    export: Transform | None = None,
+    dtype: Any = None,
+    frozen: Patterns | None = None,
+    max_shard_bytes: int = hf_directory.MAX_SHARD_BYTES,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> int:
+    """Writes a version of a store as a Hugging Face directory, and returns its number.
+
+    A tensor is named by its leaf's dotted path. The version must fit in host memory.
+
+    Args:
+        url: A ``Publisher``'s store.
+        version: None is the newest.
+        like: The directory of the model that was trained. The weights must have its names, shapes
+            and dtypes, and its config and tokenizer are copied. None writes the weights alone.
+        export: Maps the store's weights, as nested dicts, to the ones to write.
+        dtype: As for a ``Publisher``.
+        frozen: Patterns for tensors to take from ``like``, and not from the store.
+        max_shard_bytes: Above this size the weights are split over several files, with an index.
+        overwrite: Whether to replace what is in the directory under the same names.
+        storage_options: As for a ``Subscriber``.
+    """
+    target, serve = local_path(directory), Exporter(export, dtype)
+    check_count("max_shard_bytes", max_shard_bytes, 1)
+    if like is None and frozen is not None:
+        raise InputError("frozen: expected like= as well, to take those tensors from.")
+    model = None if like is None else Model(like, frozen)
+    with reporting(target):
+        extras = [] if model is None else _side_files(model.directory)
+        _check_free(target, model, extras, overwrite)
+    replica = Replica(url, storage_options)
+    with replica.subscriber as source, contextlib.ExitStack() as stack:
+        tree = serve(replica.pull(version))
+        fetch = None
+        tensors: dict[str, Any]
+        if model is None:
+            tensors = _named(tree, replica.schema if export is None else None)
+        else:
+            tensors, arrays = model.tensors, dict(model.arrays(tree))
+            reader = stack.enter_context(hf_directory.Reader(model.directory))
+
+            def fetch(name: str) -> np.ndarray:
+                return reader.view(name) if name in model.frozen else arrays[name]
+
+        hf_directory.write(
+            target, tensors, fetch, max_shard_bytes=max_shard_bytes, overwrite=overwrite
+        )
+    with reporting(target):
+        for file in extras:
+            (target / file.name).unlink(missing_ok=True)  # It may be a link into a shared cache.
+            shutil.copyfile(file, target / file.name)
+    assert source.version is not None
+    return source.version
+
+
+def _named(tree: Tree, schema: Schema | None) -> dict[str, np.ndarray]:
+    """A leaf that is tied in ``schema`` is written once, and not as the head."""
+    check_distinct(tree)
+    spare = set()
+    for leaf in () if schema is None else schema.leaves:
+        spare.update(sorted(leaf.paths, key=lambda path: ".".join(path) == HEAD)[1:])
+    arrays = dict(host_leaves(tree))
+    return {
+        ".".join(paths[0]): arrays[index]
+        for index, paths in enumerate(tree.paths)
+        if paths[0] not in spare
+    }
+
+
+def _side_files(directory: Path) -> list[Path]:
+    return [
+        file
+        for file in sorted(directory.iterdir())
+        if file.suffix in _SIDE_FILES and not file.name.endswith(".index.json") and file.is_file()
+    ]
+
+
+def _check_free(target: Path, model: Model | None, extras: list[Path], overwrite: bool) -> None:
+    if model is not None and model.directory == target:
+        raise InputError(f"{target}: expected a directory apart from the model that it is like.")
+    names = [hf_directory.SINGLE, hf_directory.INDEX, *(file.name for file in extras)]
+    if not overwrite and (taken := [name for name in names if (target / name).exists()]):
+        raise InputError(f"{target} already holds {taken[0]}. Ask to overwrite it, or use another.")

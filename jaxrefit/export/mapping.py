@@ -1,0 +1,153 @@
+"""Transforms that give leaves a server's names, and check the result against that server."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxrefit.checkpoint.hf_values import can_cast
+from jaxrefit.core.errors import InputError, MismatchError
+from jaxrefit.core.schema import LeafInfo, Schema
+from jaxrefit.core.weights import clone_modules, flatten
+from jaxrefit.export.basic import Transform, _converted
+from jaxrefit.export.names import Named, Pattern, Patterns, chosen, patterns_of
+
+_ADVICE = (
+    "Map each leaf before conform: rename it, to None if the server has no use for it, "
+    "and transpose or reshape it."
+)
+
+
+def rename(rules: Mapping[str, str | None]) -> Transform:
+    """Renames each leaf by the first rule that matches it. Other leaves keep their names.
+
+    Each ``*`` of the new name takes the text of the same star in the old, and None drops the leaf.
+
+    >>> rename({"*.kernel": "model.*.weight", "step": None})({"up": {"kernel": 1}, "step": 2})
+    {'model': {'up': {'weight': 1}}}
+    """
+    if not isinstance(rules, Mapping) or not rules:
+        raise InputError(f"rename: expected a mapping of old names to new, found {rules!r:.80}.")
+    olds = [Pattern(old, "rename") for old in rules]
+    news = [None if rules[old.text] is None else old.twin(rules[old.text]) for old in olds]
+
+    def transform(weights: Any) -> Any:
+        named = Named(weights, "rename")
+        renamed, names = [], list(named.leaves)
+        for old, new in zip(olds, news, strict=True):
+            left = {n: stars for n, stars in old.find(names).items() if n in named.leaves}
+            if not left:
+                raise InputError(
+                    f"rename: earlier rules take all that {old.text!r} matches. Move it up."
+                )
+            for name, stars in left.items():
+                leaf = named.leaves.pop(name)
+                if new is not None:
+                    renamed.append((new.fill(stars), leaf))
+        for name, leaf in renamed:
+            named.add(name, leaf)
+        return named.tree()
+
+    return transform
+
+
+def tie(name: str, *, to: str) -> Transform:
+    """Adds the leaf ``name`` with the value of ``to``, for a server whose head is separate."""
+    source = Pattern(to, "tie")
+    target = source.twin(name)
+
+    def transform(weights: Any) -> Any:
+        named = Named(weights, "tie")
+        for found, stars in source.find(named.leaves).items():
+            named.add(target.fill(stars), named.leaves[found])
+        return named.tree()
+
+    return transform
+
+
+def apply(pattern: Patterns, function: Callable[[Any], Any]) -> Transform:
+    """Replaces each matching leaf by ``function(leaf)``, which must be jittable."""
+    if not callable(function):
+        raise InputError(f"apply: expected a function of one array, found {function!r:.80}.")
+    return each_leaf("apply", pattern, lambda leaf, label: function(leaf))
+
+
+def conform(server: Any) -> Transform:
+    """Ends a chain: returns the server's own kind of tree, with its ties and its float dtypes.
+
+    A leaf that only one side has, or of another shape, is an error that names it.
+
+    Args:
+        server: Its weights, which may be abstract: a module, a state, a pytree, or what
+            ``jr.checkpoint.list_hf`` returns. Only their shapes and dtypes are kept.
+    """
+    flat = flatten(clone_modules(server))
+    for leaf, (path, *_) in zip(flat.leaves, flat.paths, strict=True):
+        if not hasattr(leaf, "dtype"):
+            raise InputError(
+                f"conform: expected the server's arrays or their shapes, found {leaf!r:.80}"
+                f"{' at ' + '.'.join(path) if path else ''}. "
+                "For a Hugging Face directory, pass jr.checkpoint.list_hf(directory)."
+            )
+    wanted = [
+        ([".".join(path) for path in paths], jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+        for leaf, paths in zip(flat.leaves, flat.paths, strict=True)
+    ]
+    template = flat.rebuild([leaf for _, leaf in wanted])
+    expected = schema_of(wanted)
+
+    def transform(weights: Any) -> Any:
+        given = Named(weights, "conform").leaves
+        held = [next((name for name in names if name in given), None) for names, _ in wanted]
+        leaves: dict[str, Any] = {}
+        for name, (names, like) in zip(held, wanted, strict=True):
+            if name is not None:
+                if any(given[other] is not given[name] for other in names if other in given):
+                    raise MismatchError(
+                        f"conform: {' and '.join(names)} are tied in the server, but separate "
+                        "in the given weights. Rename one of them to None."
+                    )
+                leaf = given[name]
+                castable = hasattr(leaf, "dtype") and can_cast(leaf.dtype, like.dtype)
+                leaves[name] = _converted(leaf, like.dtype) if castable else leaf
+        used = {id(given[name]) for name in leaves}  # A tied leaf's other names are no loss.
+        extra = {name: leaf for name, leaf in given.items() if id(leaf) not in used}
+        found = schema_of([([name], leaf) for name, leaf in (leaves | extra).items()])
+        expected.match(found, "the server", _ADVICE)
+        return flatten(clone_modules(template)).rebuild(list(leaves.values()))
+
+    return transform
+
+
+def each_leaf(where: str, pattern: Patterns, change: Callable[[Any, str], Any]) -> Transform:
+    """The transform that calls ``change(leaf, label)``. The label begins that leaf's errors."""
+    patterns = patterns_of(pattern, where)
+
+    def transform(weights: Any) -> Any:
+        named = Named(weights, where)
+        results: dict[int, tuple[Any, Any]] = {}  # So that tied leaves stay one array.
+        for name in chosen(patterns, named.leaves):
+            leaf = named.leaves[name]
+            if id(leaf) not in results:
+                results[id(leaf)] = leaf, change(leaf, label(where, name, leaf))
+            named.leaves[name] = results[id(leaf)][1]
+        return named.tree()
+
+    return transform
+
+
+def label(where: str, name: str, leaf: Any) -> str:
+    if not hasattr(leaf, "shape"):
+        raise InputError(f"{where}: {name}: expected an array, found {type(leaf).__name__}.")
+    return f"{where}: {name} of shape {tuple(leaf.shape)}"
+
+
+def schema_of(leaves: list[tuple[list[str], Any]]) -> Schema:
+    """The schema of leaves that are known by their dotted names alone."""
+    rows = []
+    for names, leaf in leaves:
+        if not hasattr(leaf, "dtype"):
+            raise InputError(f"{names[0]}: expected an array, found {type(leaf).__name__}.")
+        paths = tuple(tuple(name.split(".")) for name in names)
+        rows.append(LeafInfo(paths, tuple(leaf.shape), leaf.dtype))
+    return Schema(tuple(rows))

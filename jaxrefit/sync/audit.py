@@ -1,0 +1,116 @@
+"""Replays a store: every delta and every anchor, each against its version's digest."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxrefit.core.errors import CorruptError
+from jaxrefit.core.progress import progress
+from jaxrefit.delta.receiver import Receiver
+from jaxrefit.delta.spool import Spool
+from jaxrefit.sync.history import History, Problem, blank
+from jaxrefit.sync.manifest import Manifest, Part, total_size
+
+_IN_MEMORY_BYTES = 2**28
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """``reached`` has the versions that some route gives, and ``nbytes`` is what was checked."""
+
+    reached: tuple[int, ...]
+    anchors: int
+    nbytes: int
+    problems: tuple[Problem, ...]
+
+
+def audit(history: History) -> Audit:
+    """Goes on past damage, from the next anchor. A store that cannot be read raises instead."""
+    replay = _Replay(history)
+    for manifest in progress(history.manifests(replay.problems), "verifying"):
+        replay.take(manifest)
+    return Audit(
+        reached=tuple(replay.reached),
+        anchors=replay.anchors,
+        nbytes=replay.nbytes,
+        problems=history.lasting(replay.problems),
+    )
+
+
+class _Replay:
+    def __init__(self, history: History) -> None:
+        self.problems: list[Problem] = []
+        self.reached: list[int] = []
+        self.anchors = self.nbytes = 0
+        self._history = history
+        self._previous: Manifest | None = None
+        self._receiver: Receiver | None = None  # It holds the previous version, if there is one.
+
+    def take(self, manifest: Manifest) -> None:
+        version, known = manifest.version, len(self.problems)
+        held, self._receiver = self._receiver, None
+        with self._noting(version):
+            if not self._follows(manifest):
+                held = None
+            if manifest.base is not None:
+                self._apply(held, manifest, manifest.parts, anchor=False)
+                self._receiver = held
+        del held
+        with self._noting(version):
+            if (parts := self._history.whole_parts(manifest)) is not None:
+                receiver = self._receiver or Receiver(
+                    blank(manifest.schema, parts),
+                    manifest.schema,
+                    f"version {version}",
+                    donate=True,
+                    allow_abstract=True,
+                )
+                self._apply(receiver, manifest, parts, anchor=True)
+                self._receiver, self.anchors = receiver, self.anchors + 1
+        if self._receiver is not None:
+            self.reached.append(version)
+        elif len(self.problems) == known:
+            self._cut_off(version)
+        self._previous = manifest
+
+    def _follows(self, manifest: Manifest) -> bool:
+        """Whether the previous manifest is at hand. If it is not the parent, that is damage."""
+        previous = self._previous
+        if previous is None or previous.version != manifest.version - 1:
+            return False
+        if manifest.base is None:
+            fits = manifest.parent in (None, previous.checksum)
+        else:
+            parent = previous.checksum, previous.digest, previous.schema
+            fits = (manifest.parent, manifest.base, manifest.schema) == parent
+        if not fits:
+            raise CorruptError(
+                f"It does not follow from version {previous.version}, which is another run's."
+            )
+        return True
+
+    def _apply(
+        self, receiver: Receiver | None, manifest: Manifest, parts: tuple[Part, ...], anchor: bool
+    ) -> None:
+        """With no receiver, only the checksums are checked."""
+        with Spool(_IN_MEMORY_BYTES) as spool:
+            tiles = self._history.chain.read_tiles(parts, manifest.schema, spool)
+            if receiver is not None:
+                receiver.apply(tiles, manifest.digest, anchor=anchor)
+                receiver.recount()
+                if receiver.digest != manifest.digest:
+                    raise CorruptError("Read in full, its weights do not have its digest.")
+        self.nbytes += total_size(parts)
+
+    def _cut_off(self, version: int) -> None:
+        problem = Problem(version, version, "Intact, but no anchor and deltas lead here.")
+        if self.problems and self.problems[-1][1:] == (version - 1, problem.message):
+            problem = problem._replace(first=self.problems.pop().first)
+        self.problems.append(problem)
+
+    @contextlib.contextmanager
+    def _noting(self, version: int) -> Iterator[None]:
+        try:
+            yield
+        except CorruptError as error:
+            self.problems.append(Problem(version, version, str(error)))

@@ -1,0 +1,128 @@
+"""Which versions a store should hold, for the tools that read all of it and have no model."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxrefit.core.errors import CorruptError, InputError, check_count
+from jaxrefit.core.paths import Path
+from jaxrefit.core.schema import Schema
+from jaxrefit.sync.chain import Chain
+from jaxrefit.sync.manifest import Manifest, Part, total_size
+from jaxrefit.sync.store import Store
+
+_VERSION = re.compile(r"versions/([0-9]{12})\.safetensors")
+_BEST_RATIO = 2**15  # zstd needs 4 bytes for a block of 128 KiB.
+
+
+class Problem(NamedTuple):
+    """Damage to the versions from ``first`` to ``last``."""
+
+    first: int
+    last: int
+    message: str
+
+
+class History:
+    def __init__(self, url: Any, storage_options: Mapping[str, Any] | None) -> None:
+        self._store = Store(url, storage_options)
+        self.chain, self.name = Chain(self._store), self._store.name
+
+    def manifest(self, version: int | None) -> Manifest:
+        """That of a version which a user asked for. None is the newest."""
+        if (head := self.chain.head()) is None:
+            raise self._empty()
+        if version is not None:
+            oldest = self._marked()[0]
+            if not oldest <= check_count("version", version, 0) <= head:
+                raise InputError(
+                    f"version: expected {oldest} to {head}, which {self.name} holds, "
+                    f"found {version}."
+                )
+        return self.chain.manifest(head if version is None else version)
+
+    def manifests(self, problems: list[Problem]) -> Iterator[Manifest]:
+        """The sound manifests that retention has left, in order. The others become problems."""
+        oldest, newest = self._marked()  # Before the listing, which must not lag behind it.
+        listed = (_VERSION.fullmatch(key) for key in self._store.keys("versions"))
+        versions = sorted(n for name in listed if name and (n := int(name[1])) >= oldest)
+        if not versions and newest < 0:
+            raise self._empty()
+        expected, end = oldest, max([newest, *versions]) + 1
+        for version in [*versions, end]:
+            if version > expected:
+                problems.append(Problem(expected, version - 1, "The manifest is missing."))
+            expected = version + 1
+            if version < end:
+                try:
+                    manifest = self.chain.manifest(version)
+                except CorruptError as error:
+                    problems.append(Problem(version, version, str(error)))
+                else:
+                    yield manifest
+
+    def whole_parts(self, manifest: Manifest) -> tuple[Part, ...] | None:
+        """The parts of a version's whole weights, if it has them."""
+        if manifest.base is None:
+            return manifest.parts
+        anchor = self.chain.anchor(manifest.version, manifest.checksum)
+        return None if anchor is None else anchor.parts
+
+    def lasting(self, problems: Sequence[Problem]) -> tuple[Problem, ...]:
+        """The problems, less those of versions that retention removed while they were read."""
+        oldest = self._marked()[0]
+        return tuple(x._replace(first=max(x.first, oldest)) for x in problems if x.last >= oldest)
+
+    def _marked(self) -> tuple[int, int]:
+        """The oldest version that retention has left, and one that is known to be committed."""
+        mark = self.chain.mark() if hasattr(self.chain, "mark") else None
+        return (0, -1) if mark is None else (mark.oldest, mark.version)
+
+    def _empty(self) -> InputError:
+        return InputError(
+            f"{self.name}: expected a store with versions, found none. Check the URL."
+        )
+
+
+def blank(schema: Schema, anchor: Sequence[Part]) -> dict[Path, jax.ShapeDtypeStruct]:
+    """Abstract leaves in host memory, by first path, for the whole weights in ``anchor``."""
+    paths = [path for leaf in schema.leaves for path in leaf.paths]
+    # NumPy and XLA multiply the other lengths even if one is 0.
+    sizes = [math.prod(filter(None, leaf.shape)) for leaf in schema.leaves]
+    if len(set(paths)) < len(paths) or max(sizes, default=0) >= 2**56:
+        raise CorruptError(
+            "A manifest has a path twice, or a shape that no array has. "
+            "It was not written by jaxrefit."
+        )
+    if schema.nbytes > _BEST_RATIO * total_size(tuple(anchor)):
+        raise CorruptError(
+            f"A manifest claims weights of {schema.nbytes} bytes, and their anchor has only "
+            f"{total_size(tuple(anchor))}. It was not written by jaxrefit."
+        )
+    if schema.nbytes > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InputError(
+            f"The weights take {schema.nbytes:,} bytes, and this machine has {memory:,} of memory. "
+            "Use a larger one."
+        )
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        device = jax.local_devices()[0]
+    place = jax.sharding.SingleDeviceSharding(device)
+    return {
+        leaf.paths[0]: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place)
+        for leaf in schema.leaves
+    }
+
+
+def describe(problems: Sequence[Problem]) -> list[str]:
+    return [
+        f"version {x.first}: {x.message}"
+        if x.first == x.last
+        else f"versions {x.first} to {x.last}: {x.message}"
+        for x in problems
+    ]
