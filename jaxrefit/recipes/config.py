@@ -12,6 +12,7 @@ import jaxrefit as jr
 
 from .decoder import DecoderConfig
 
+_PROJECTIONS = "_proj$"  # Attention, MLPs and experts, but neither a router nor the head.
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "f16": "float16",
@@ -36,9 +37,17 @@ def _expand_home(text: str) -> str:
         raise ValueError(f"expected the home directory of a known user, found {text!r}") from None
 
 
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"expected a regular expression, found {text!r}: {error}") from None
+
+
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Location = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
 AnyCase = BeforeValidator(_choice)
 
 
@@ -55,6 +64,8 @@ class RandomModel(Section):
     num_key_value_heads: Count
     head_dim: Count
     tie_word_embeddings: bool = False
+    num_local_experts: Annotated[int, Field(ge=0)] = 0
+    num_experts_per_tok: Annotated[int, Field(ge=0)] = 0
 
     def architecture(self) -> DecoderConfig:
         return DecoderConfig(**self.model_dump())
@@ -121,6 +132,46 @@ class Refit(Section):
     anchor_every: Count = 50
 
 
+class Lora(Section):
+    rank: Annotated[int, Field(ge=1, le=2**16)]
+    alpha: Positive | None = None
+    pattern: Pattern = _PROJECTIONS
+    send: Annotated[Literal["adapters", "folded"], AnyCase] = "adapters"
+
+
+class Quantize(Section):
+    method: Annotated[Literal["int8", "int4", "nf4", "fp8"], AnyCase]
+    block_size: Count = 64
+    pattern: Pattern = _PROJECTIONS
+
+
+class Checkpoint(Section):
+    directory: Location
+    every: Count = 10
+    keep: Count = 2
+
+
+class Routing(Section):
+    replay: bool = True
+    trace: Location | None = None
+    trace_steps: Count | None = None
+
+    @pydantic.field_validator("trace")
+    @classmethod
+    def _is_no_switch(cls, trace: str | None) -> str | None:
+        if _choice(trace) in ("true", "false", "yes", "no", "on", "off"):
+            raise ValueError(
+                f"expected a directory, found {trace!r}. For no trace, leave the key out"
+            )
+        return trace
+
+    @pydantic.model_validator(mode="after")
+    def _steps_have_a_trace(self) -> Self:
+        if self.trace_steps is not None and self.trace is None:
+            raise ValueError("expected 'trace', the directory for 'trace_steps', found none")
+        return self
+
+
 class Process(Section):
     mesh: Annotated[dict[str, Count], Field(min_length=1)]
     axis_type: Annotated[Literal["explicit", "auto"], AnyCase] = "explicit"
@@ -147,8 +198,16 @@ class RunConfig(Section):
     sampling: Sampling = Sampling()
     training: Training = Training()
     refit: Refit = Refit()
+    lora: Lora | None = None
+    quantize: Quantize | None = None
+    checkpoint: Checkpoint | None = None
+    routing: Routing | None = None
     trainer: Process = Process(mesh={"data": 2})
     rollout: Process = Process(mesh={"model": 2})
+
+    @property
+    def sends_adapters(self) -> bool:
+        return self.lora is not None and self.lora.send == "adapters"
 
     @pydantic.model_validator(mode="after")
     def _sections_agree(self) -> Self:

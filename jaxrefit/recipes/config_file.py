@@ -50,10 +50,15 @@ def load_config(path: str | Path) -> RunConfig:
     except ValueError as error:  # From an explicit tag, such as `!!int five`.
         raise jr.RefitError(f"{file}: not valid YAML: {error}") from None
     try:
-        return RunConfig.model_validate(settings)
+        config = RunConfig.model_validate(settings)
     except pydantic.ValidationError as error:
         messages = [_describe(file, lines, mistake) for mistake in error.errors()]
         raise jr.RefitError("\n".join(messages)) from None
+    # A bare `checkpoint:` asks for something, but would be read as if it were left out.
+    for name in (name for name, section in settings.items() if section is None):
+        mistake = {"loc": (name,), "type": "model_type", "input": None}
+        raise jr.RefitError(_describe(file, lines, mistake))
+    return config
 
 
 def _find_keys(file: Path, node: yaml.Node | None, parent: _Key, lines: dict[_Key, int]) -> None:

@@ -28,20 +28,19 @@ def group_advantages(rewards: np.ndarray) -> np.ndarray:
 
 def completion_logprobs(model: Decoder, samples: Samples, *, temperature: float) -> jax.Array:
     """The model's log-probabilities (B, N) of the completions, along their routes if any."""
-    width, count = samples.tokens.shape[1], samples.logprobs.shape[1]
+    count = samples.logprobs.shape[1]
     tokens, mask = jnp.asarray(samples.tokens), jnp.asarray(samples.mask)
-    # The last token predicts nothing, but a trace expects every token's route to be replayed.
-    fed = width if model.config.num_local_experts else width - 1
-    with jr.routing.replay_routes(model, samples.routes):
-        features, _ = model.features(tokens[:, :fed], mask[:, :fed])
-    logits = model.logits(features[:, width - count - 1 : width - 1]) / temperature
+    routes = None if samples.routes is None else samples.routes[:, :-1]
+    with jr.routing.replay_routes(model, routes):
+        features, _ = model.features(tokens[:, :-1], mask[:, :-1])
+    logits = model.logits(features[:, -count:]) / temperature
     return logprobs_of(logits, tokens[:, -count:])
 
 
 def score(
     model: Decoder, samples: Samples, *, mesh: Mesh, temperature: float = 1.0
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns `completion_logprobs` and the routes that the model took, without learning."""
+    """Returns `completion_logprobs` and the routes taken by all tokens but the last."""
     with jax.set_mesh(mesh):
         return jax.device_get(_score(model, shard_batch(samples, mesh), temperature))
 
@@ -51,6 +50,18 @@ def _score(model: Decoder, samples: Samples, temperature: float) -> Any:
     with model.record_routes() as recording:
         logprobs = completion_logprobs(model, samples, temperature=temperature)
     return logprobs, recording.routes
+
+
+def route_gap(samples: Samples, logprobs: np.ndarray, used: Any) -> "jr.routing.RouteGap":
+    """How far what `score` returned is from the rollout's samples."""
+    return jr.routing.compare_routes(
+        samples.routes,
+        np.pad(used, [(0, 0), (0, 1), (0, 0), (0, 0)]),  # The last token is never compared.
+        mask=samples.mask,
+        rollout_logprobs=samples.logprobs,
+        trainer_logprobs=logprobs,
+        logprob_mask=samples.mask[:, -logprobs.shape[1] :],
+    )
 
 
 def grpo_loss(
@@ -108,6 +119,16 @@ class Learner:
         self._step: Callable[..., Any] = jax.jit(
             step, donate_argnames=("params", "state"), out_shardings=(*kept, None)
         )
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """All that a step changes."""
+        return {"model": nnx.state(self._model, self._trained), "optimizer": self.optimizer_state}
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        nnx.update(self._model, state["model"])
+        self.optimizer_state = state["optimizer"]
 
     def step(self, samples: Samples, advantages: np.ndarray) -> float:
         """Takes one optimizer step on samples with advantages (B,), and returns the loss."""

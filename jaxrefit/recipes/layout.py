@@ -65,12 +65,14 @@ def random_decoder(
 ) -> Decoder:
     """Returns a freshly initialized decoder, created shard by shard on `mesh`."""
     model = abstract_decoder(config, mesh, dtype)
-    initialize = jax.jit(
-        lambda key: nnx.state(Decoder(config, dtype=dtype, rngs=nnx.Rngs(key))),
-        out_shardings=jax.tree.map(lambda leaf: leaf.sharding, nnx.state(model)),
-    )
-    nnx.update(model, initialize(jax.random.key(seed)))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, nnx.state(model))
+    initialize = jax.jit(_initial_state, static_argnums=(0, 1), out_shardings=shardings)
+    nnx.update(model, initialize(config, dtype, jax.random.key(seed)))
     return model
+
+
+def _initial_state(config: DecoderConfig, dtype: DTypeLike, key: jax.Array) -> nnx.State:
+    return nnx.state(Decoder(config, dtype=dtype, rngs=nnx.Rngs(key)))
 
 
 def shard_batch(batch: Any, mesh: Mesh) -> Any:

@@ -1,11 +1,12 @@
 """The rollout: follows the published weights, samples from them and scores the samples."""
 
+import secrets
 import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 import jaxrefit as jr
@@ -13,8 +14,8 @@ import jaxrefit as jr
 from .config import RunConfig
 from .fingerprint import fingerprint
 from .hub import model_directory
-from .layout import abstract_decoder
-from .pretrained import read_architecture, read_eos_ids
+from .models import rollout_model
+from .pretrained import read_eos_ids
 from .sampler import generate
 from .tasks import Addition, Counting, Task
 
@@ -24,12 +25,11 @@ class Rollout:
 
     def __init__(self, config: RunConfig, mesh: Mesh, store: str) -> None:
         self._config, self._mesh = config, mesh
+        self.model = rollout_model(config, mesh)
         self._eos_ids: tuple[int, ...] = ()
-        if config.model.random is not None:
-            architecture = config.model.random.architecture()
-        else:
-            directory = model_directory(str(config.model.name))
-            architecture, self._eos_ids = read_architecture(directory), read_eos_ids(directory)
+        if config.model.name is not None:
+            directory = model_directory(config.model.name)
+            self._eos_ids = read_eos_ids(directory)
         self._task: Task
         if config.task.prompt is not None and config.task.largest is not None:
             self._task = Addition(
@@ -38,15 +38,18 @@ class Rollout:
                 largest=config.task.largest,
             )
         else:
-            self._task = Counting(architecture.vocab_size)
-        # Shapes and shardings alone: every weight that this side holds comes from the store.
-        self.model = abstract_decoder(architecture, mesh, jnp.dtype(config.refit.dtype))
+            self._task = Counting(self.model.config.vocab_size)
+        self._name = secrets.token_hex(4)  # Runs may share the directory of a trace.
         self._subscriber = jr.Subscriber(store)
 
     def pull(self, version: int) -> dict[str, Any]:
         """Brings the model to `version`, in place."""
         start = time.perf_counter()
-        self._subscriber.pull(self.model, version=version, donate=True)
+        if self._config.sends_adapters:
+            adapters = jr.split_lora_params(self.model)
+            nnx.update(self.model, self._subscriber.pull(adapters, version=version, donate=True))
+        else:
+            self._subscriber.pull(self.model, version=version, donate=True)
         jax.block_until_ready(self.model)
         return {"seconds": time.perf_counter() - start}
 
@@ -72,7 +75,12 @@ class Rollout:
         answers = zip(problems, samples.completions(), strict=True)
         rewards = np.reshape([p.reward(answer) for p, answer in answers], (sampling.prompts, -1))
         arrays = {**samples._asdict(), "rewards": rewards}
-        return {name: array.tolist() for name, array in arrays.items() if array is not None}
+        batch = {name: array.tolist() for name, array in arrays.items() if array is not None}
+        if samples.routes is not None:
+            batch["keys"] = [f"{self._name}-step{step}-{row}" for row in range(len(problems))]
+            data = {"routed_experts": samples.routes, "input_ids": samples.tokens}
+            jr.routing.trace_rollout_payload(keys=batch["keys"], data=data, mask=samples.mask)
+        return batch
 
     def fingerprint(self) -> str:
         """The SHA-256 of the weights as they are held, with no cast."""

@@ -57,10 +57,9 @@ def generate(
     samples = Samples(*jax.device_get(arrays))
     if samples.routes is None:
         return samples
-    dummy = np.arange(model.config.num_experts_per_tok)  # Padding needs a valid route too.
-    routes = np.where(samples.mask[..., None, None], samples.routes, dummy)
-    dtype = jr.routing.route_dtype(model.config.num_local_experts)
-    return samples._replace(routes=routes.astype(dtype))
+    experts = model.config.num_local_experts
+    routes = jr.routing.finish_routes(samples.routes, samples.mask, num_experts=experts)
+    return samples._replace(routes=routes)
 
 
 def _pad(

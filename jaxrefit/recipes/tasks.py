@@ -49,7 +49,7 @@ class Addition:
     """
 
     def __init__(self, tokenizer_file: Path, *, template: str, largest: int) -> None:
-        self._tokenizer = _load_tokenizer(tokenizer_file)
+        self._tokenizer = load_tokenizer(tokenizer_file)
         self._template, self._largest = template, largest
         self.width = len(self._prompt(largest, largest))
 
@@ -59,7 +59,7 @@ class Addition:
 
     def _prompt(self, a: int, b: int) -> list[int]:
         text = self._template.replace("{a}", str(a)).replace("{b}", str(b))
-        return list(map(int, self._tokenizer.encode(text, add_special_tokens=False).ids))
+        return encode(self._tokenizer, text)
 
     def _reward(self, total: int, completion: Sequence[int]) -> float:
         line = self._tokenizer.decode(list(completion)).lstrip().partition("\n")[0]
@@ -67,7 +67,12 @@ class Addition:
         return float(bool(numbers) and float(numbers[-1].replace(",", "")) == total)
 
 
-def _load_tokenizer(file: Path) -> Any:
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """The ids of `text`, which brings its own special tokens."""
+    return list(map(int, tokenizer.encode(text, add_special_tokens=False).ids))
+
+
+def load_tokenizer(file: Path) -> Any:
     try:
         tokenizer: Any = tokenizers.Tokenizer.from_file(str(file))
         # From tokenizers 1.0 on, encoding belongs to the compiled form.

@@ -36,6 +36,22 @@ GRANITE = {  # What a mixture of experts changes in those.
     "residual_multiplier": 0.7,
     "logits_scaling": 1.5,
 }
+ONE_LAYER = {  # Each shape and sharding of a leaf costs a compilation, so it has few.
+    "vocab_size": 10,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "tie_word_embeddings": True,
+}
+SMALLEST = {  # Keys for a run.
+    "model": {"random": ONE_LAYER},
+    "sampling": {"prompts": 16, "group_size": 4, "max_new_tokens": 2},
+    "trainer": {"mesh": {"data": 2}},
+    "rollout": {"mesh": {"model": 2}, "axis_type": "auto"},
+}
 CHARACTERS = "0123456789+=-., \nabcdefghijklm"  # The vocabulary, by id.
 
 

@@ -50,7 +50,7 @@ def test_logits_match_the_numpy_reference_on_any_mesh(tmp_path, axis_type, sizes
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
-def test_a_mixture_of_experts_matches_the_numpy_reference(tmp_path, axis_type):
+def test_a_mixture_of_experts_matches_the_numpy_reference(unoptimized, tmp_path, axis_type):
     mesh, tensors = mesh_of(axis_type, data=2, model=3), random_tensors(experts=True)
     model = load_decoder(write_model(tmp_path, tensors, **GRANITE), mesh)
     assert model.layers[0].mlp.down_proj.kernel[...].addressable_shards[0].data.shape == (2, 10, 12)

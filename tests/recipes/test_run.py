@@ -1,73 +1,13 @@
 """`jaxrefit run` as a user runs it: three real processes."""
 
-import contextlib
 import os
-import re
 import signal
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import yaml
 
 import jaxrefit as jr
 from tests.recipes.llama import random_tensors, write_model, write_tokenizer
-
-TINY = Path(__file__).parents[2] / "configs/tiny.yaml"
-
-
-class Run:
-    def __init__(self, process, temporary):
-        self.process, self.temporary, self.output = process, temporary, ""
-
-    def read_until(self, text):
-        while text not in self.output:
-            line = self.process.stdout.readline()
-            assert line, self.process.stderr.read()
-            self.output += line
-
-    def pid(self, role):
-        return int(re.search(rf"{role} +pid (\d+)", self.output)[1])
-
-    def finish(self):
-        """Returns the exit status and the errors.
-
-        The workers inherit the pipes, so these reach their end only once no worker is left.
-        """
-        output, errors = self.process.communicate(timeout=300)
-        self.output += output
-        assert not list(self.temporary.glob("jaxrefit-*"))
-        return self.process.returncode, errors
-
-    def rows(self):
-        return [line.split() for line in self.output.splitlines() if re.match(r" *\d+ ", line)]
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts the tiny config, with some of its top-level keys replaced."""
-    with contextlib.ExitStack() as stack:
-
-        def start(**changes):
-            config = tmp_path / "my run.yaml"
-            config.write_text(yaml.safe_dump(yaml.safe_load(TINY.read_text()) | changes))
-            process = subprocess.Popen(
-                [sys.executable, "-m", "jaxrefit", "run", config],
-                env=os.environ | {"TMPDIR": str(tmp_path), "HF_HUB_OFFLINE": "1"},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-            )
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            return Run(process, tmp_path)
-
-        # A shell makes its background jobs ignore Ctrl-C, which the run would inherit.
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGINT, handler)
-        yield start
 
 
 def faulty_rollout(directory, fault):

@@ -1,0 +1,102 @@
+"""The model that each side holds, and what turns the trainer's into the rollout's.
+
+Weights take one of two ways:
+
+- Whole. The trainer's export folds any adapters and then quantizes. The rollout starts from shapes.
+- Adapters alone. Each side builds the frozen base for itself, with the same values.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+import jaxrefit as jr
+
+from .config import RunConfig
+from .decoder import Decoder, DecoderConfig
+from .hub import model_directory
+from .layout import abstract_decoder, random_decoder
+from .pretrained import load_decoder, read_architecture
+
+
+def architecture_of(config: RunConfig) -> DecoderConfig:
+    if config.model.random is not None:
+        return config.model.random.architecture()
+    return read_architecture(model_directory(str(config.model.name)))
+
+
+def trainer_base(config: RunConfig, mesh: Mesh) -> Decoder:
+    """The float32 model that training starts from, before it gets adapters."""
+    if not config.sends_adapters:
+        return _initial(config, mesh, jnp.float32)
+    # Rounded and quantized as the rollout's is, so that the adapters learn on the served base.
+    return _quantized(_cast(_initial(config, mesh, config.refit.dtype), jnp.float32), config)
+
+
+def rollout_model(config: RunConfig, mesh: Mesh) -> Decoder:
+    dtype = jnp.dtype(config.refit.dtype)
+    if not config.sends_adapters:
+        # Shapes and shardings alone: every weight that this side holds comes from the store.
+        return _quantized(abstract_decoder(architecture_of(config), mesh, dtype), config)
+    return with_adapters(_quantized(_initial(config, mesh, dtype), config), config, dtype)
+
+
+def with_adapters(model: Decoder, config: RunConfig, dtype: DTypeLike = jnp.float32) -> Decoder:
+    if (lora := config.lora) is None:
+        return model
+    return jr.apply_lora_to_layers(
+        model,
+        lora_rank=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_pattern=lora.pattern,
+        param_dtype=dtype,
+        rngs=nnx.Rngs(config.seed),
+        verbose=False,
+    )
+
+
+def export_of(config: RunConfig) -> Any:
+    """The publisher's `export`. Its `dtype` comes after this."""
+    if config.sends_adapters:
+        return jr.export.adapters()
+    transforms = [] if config.lora is None else [jr.export.fold_lora()]
+    if config.quantize is not None:
+        transforms.append(jr.export.quantize(**_quantization(config)))
+    return jr.export.chain(*transforms) if transforms else None
+
+
+def as_served(model: Decoder, config: RunConfig) -> Decoder:
+    """What the rollout ought to hold, but for the cast. It does not go through `export_of`."""
+    if config.sends_adapters:
+        return model
+    return _quantized(model if config.lora is None else jr.fold_lora(model), config)
+
+
+def _initial(config: RunConfig, mesh: Mesh, dtype: DTypeLike) -> Decoder:
+    if config.model.random is None:
+        return load_decoder(str(config.model.name), mesh, jnp.dtype(dtype))
+    # Always drawn in float32: another dtype would draw other numbers.
+    return _cast(random_decoder(architecture_of(config), mesh, seed=config.seed), dtype)
+
+
+def _cast(model: Decoder, dtype: DTypeLike) -> Decoder:
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), model)
+
+
+def _quantized(model: Decoder, config: RunConfig) -> Decoder:
+    if config.quantize is None:
+        return model
+    return jr.quantize_linear_layers(model, **_quantization(config), verbose=False)
+
+
+def _quantization(config: RunConfig) -> dict[str, Any]:
+    assert config.quantize is not None
+    return {
+        "method": config.quantize.method,
+        "block_size": config.quantize.block_size,
+        "quantization_pattern": config.quantize.pattern,
+    }
