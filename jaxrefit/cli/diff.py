@@ -69,8 +69,8 @@ def _diff(arguments: argparse.Namespace) -> Outcome:
     }
     summary = (
         f"{changed:,} of {total:,} elements differ ({changed / max(total, 1):.3%}).\n"
-        f"A delta takes {delta_bytes:,} bytes, and the whole weights {dense_bytes:,}: "
-        f"{ratio:,.1f} times as many."
+        f"A delta takes {delta_bytes:,} bytes. The whole weights take {dense_bytes:,}, "
+        f"which is {ratio:,.1f} times that."
     )
     wide = sum(info.nbytes for info in tensors.values() if info.dtype == np.float32)
     hint = "These weights are float32. If you serve bfloat16, pass --dtype bfloat16."

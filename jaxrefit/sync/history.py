@@ -92,10 +92,11 @@ def blank(schema: Schema, anchor: Sequence[Part]) -> dict[Path, jax.ShapeDtypeSt
     """Abstract leaves in host memory, by first path, for the whole weights in ``anchor``."""
     paths = [path for leaf in schema.leaves for path in leaf.paths]
     # NumPy and XLA multiply the other lengths even if one is 0.
-    sizes = [math.prod(filter(None, leaf.shape)) for leaf in schema.leaves]
-    if len(set(paths)) < len(paths) or max(sizes, default=0) >= 2**56:
+    shapes = (leaf.shape for leaf in schema.leaves)
+    is_odd = any(len(x) >= 64 or math.prod(filter(None, x)) >= 2**56 for x in shapes)
+    if is_odd or len(set(paths)) < len(paths):
         raise CorruptError(
-            "A manifest has a path twice, or a shape that no array has. "
+            "A manifest has a path twice, or a shape that no publisher takes. "
             "It was not written by jaxrefit."
         )
     if schema.nbytes > _BEST_RATIO * total_size(tuple(anchor)):
