@@ -48,7 +48,7 @@ def change_class(layer: object, cls: type) -> None:
 
 
 @functools.cache
-def _derive(base: type, mixins: tuple[type[Mixin], ...]) -> type:
+def _derive(base: type, mixins: Any) -> type:
     if not mixins:
         return base
     name = "".join(mixin._mixin_prefix for mixin in mixins) + base.__name__

@@ -111,9 +111,10 @@ def has_values(*arrays: Any) -> bool:
 
 
 def put(array: Any, sharding: Sharding | None) -> jax.Array:
-    """``jax.device_put``, which ignores a sharding that names no devices."""
+    """``jax.device_put``. An abstract mesh stands for the one in scope, if there is one."""
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, Mesh):
-        sharding = None
+        in_scope = sharding.mesh == jax.sharding.get_abstract_mesh()
+        sharding = sharding.spec if in_scope else None  # type: ignore[assignment]
     return jax.device_put(array, sharding)
 
 

@@ -58,14 +58,14 @@ def select(candidates: Sequence[Site], pattern: Pattern, argument: str) -> list[
     return [candidates[n] for n in sorted(chosen)]
 
 
-def compile_patterns(pattern: Pattern, argument: str) -> list[re.Pattern[str]]:
+def compile_patterns(pattern: Any, argument: str) -> list[re.Pattern[str]]:
     several = isinstance(pattern, list | tuple) and len(pattern) > 0
     expressions = []
-    for text in pattern if several else [pattern]:  # type: ignore[union-attr]
+    for text in pattern if several else [pattern]:
         try:
             if not isinstance(getattr(text, "pattern", text), str):
                 raise re.error("it is not a string")
-            expressions.append(re.compile(text))  # type: ignore[arg-type]
+            expressions.append(re.compile(text))
         except re.error as error:
             raise InputError(
                 f"{argument}: expected a regular expression, such as 'q_proj|v_proj' or "
@@ -99,7 +99,7 @@ def replace_everywhere(model: nnx.Module, replacements: Mapping[int, Any]) -> No
             nodes, structure = jax.tree.flatten(value, _is_node)
             if any(id(node) in replacements for node in nodes):
                 swapped = [replacements.get(id(node), node) for node in nodes]
-                vars(site.module)[name] = structure.unflatten(swapped)
+                vars(site.module)[name] = jax.tree.unflatten(structure, swapped)
 
 
 def holders(model: nnx.Module) -> dict[int, list[tuple[Site, str]]]:

@@ -1,21 +1,19 @@
 """The adapter that a layer holds as ``lora``."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
 
-from jaxrefit.core.bits import Shape
 from jaxrefit.infra.compressed import Weight, placement_of
 from jaxrefit.infra.kinds import Layer
 from jaxrefit.infra.lora import algebra
-from jaxrefit.infra.placement import Placement, compute, is_abstract, sharding_of
+from jaxrefit.infra.lora.seeds import Seed
+from jaxrefit.infra.placement import Placement, compute, is_abstract, put, sharding_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,19 +39,10 @@ class Adapter(nnx.Module):
     is exactly a no-op, stays one if the base is then quantized, and survives a cast to bfloat16.
     """
 
-    def __init__(self, layer: Layer, settings: Settings, dtype: np.dtype, key: jax.Array) -> None:
+    def __init__(self, layer: Layer, settings: Settings, dtype: np.dtype, seed: Seed) -> None:
         self.settings, self.roles = settings, layer.roles
         places = _places(layer, settings)
-        values = compute(
-            _initial,
-            [key],
-            tuple(place.sharding for place in places),
-            abstract=is_abstract(layer.weight),
-            shapes=tuple(place.shape for place in places),
-            fan_in=math.prod(layer.weight.shape[axis] for axis in layer.axes("i")),
-            is_embedding=layer.is_embedding,
-            dtype=dtype,
-        )
+        values = _initial(layer, places, dtype, seed)
         self.lora_a, self.lora_b, *offset = (
             place.variable(nnx.LoRAParam, value)
             for place, value in zip(places, values, strict=True)
@@ -61,7 +50,7 @@ class Adapter(nnx.Module):
         if settings.dora:
             self.magnitude_offset = offset[0]
         if settings.dropout and not layer.is_embedding:
-            keys = jax.random.split(jax.random.fold_in(key, 1), layer.stack)
+            keys = jax.random.split(seed.named(layer.name).named("dropout").key(), layer.stack)
             self.dropout = nnx.Dropout(settings.dropout)
             self.dropout.rngs = nnx.RngStream(keys, tag="dropout")
 
@@ -116,14 +105,15 @@ def _places(layer: Layer, settings: Settings) -> list[Placement]:
     ]
 
 
-def _initial(
-    key: jax.Array, *, shapes: tuple[Shape, ...], fan_in: int, is_embedding: bool, dtype: np.dtype
-) -> tuple[jax.Array, ...]:
-    """One factor is zero, and the other is drawn as PEFT draws it."""
-    values = [jnp.zeros(shape, dtype) for shape in shapes]
-    if is_embedding:
-        values[1] = jax.random.normal(key, shapes[1]).astype(dtype)
-    else:
-        uniform = functools.partial(jax.random.uniform, minval=-1, maxval=1)
-        values[0] = (uniform(key, shapes[0]) / math.sqrt(fan_in)).astype(dtype)
-    return tuple(values)
+def _initial(layer: Layer, places: list[Placement], dtype: np.dtype, seed: Seed) -> list[Any]:
+    """One factor is drawn as PEFT draws it, and the others are zero."""
+    if is_abstract(layer.weight):
+        return [jax.ShapeDtypeStruct(p.shape, dtype, sharding=p.sharding) for p in places]
+    drawn, shape = int(layer.is_embedding), places[layer.is_embedding].shape
+    values: list[Any] = [np.zeros(place.shape, dtype) for place in places]
+    noise = seed.named(layer.name).noise(shape, normal=layer.is_embedding)
+    if not layer.is_embedding:
+        fan_in = math.prod(layer.weight.shape[axis] for axis in layer.axes("i"))
+        noise = (2 * noise - 1) / math.sqrt(fan_in)
+    values[drawn] = noise.astype(dtype)
+    return [put(value, place.sharding) for value, place in zip(values, places, strict=True)]

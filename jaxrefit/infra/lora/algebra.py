@@ -125,6 +125,7 @@ def _extra_gain(weight: jax.Array, factors: Factors, roles: str, scale: float) -
     The square of that norm is expanded, so that ``a @ b`` is never formed. For a fresh adapter
     the new terms are zeros, and the result is exactly zero in whatever order the sums are taken.
     """
+    assert factors.offset is not None
     names = _labels(roles)
     other = _labels(roles, taken=names.a)  # The same, with another letter for the rank.
     w, a, b = lax.stop_gradient((_float32(weight), _float32(factors.a), _float32(factors.b)))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -20,6 +19,7 @@ from jaxrefit.infra.kinds import Layer, choose_layers
 from jaxrefit.infra.layers import change_class, with_mixin, without_mixin
 from jaxrefit.infra.lora.adapter import Adapter, Settings
 from jaxrefit.infra.lora.mixins import Adapted, mixin_for
+from jaxrefit.infra.lora.seeds import Seed
 from jaxrefit.infra.surgery import M, Pattern, holders, operate, select, sites
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def apply_lora_to_layers(
     rank = check_rank("lora_rank", lora_rank)
     alpha = None if lora_alpha is None else check_alpha("lora_alpha", lora_alpha)
     dropout, dtype = check_dropout("lora_dropout", lora_dropout), check_dtype(param_dtype)
-    keys = layer_key(rngs)
+    seed = Seed.drawn_from(rngs)
     with operate(model, copy=copy) as result:
         layers = choose_layers(result, lora_pattern, "lora_pattern")
         ranks = _by_pattern(layers, rank_pattern, "rank_pattern", check_rank)
@@ -88,7 +88,7 @@ def apply_lora_to_layers(
             # Layers that use one weight in one way share an adapter, and so stay tied when folded.
             use = id(layer.weight), layer.roles, layer.is_embedding, settings
             if use not in adapters:
-                adapters[use] = Adapter(layer, settings, dtype, keys(layer))
+                adapters[use] = Adapter(layer, settings, dtype, seed)
             attach(layer, adapters[use])
     return result
 
@@ -123,18 +123,6 @@ def fold_lora(model: M, /, *, copy: bool = False) -> M:
             vars(layer.module)[layer.attribute] = folded[id(adapter)]
             del layer.module.lora
     return result
-
-
-def layer_key(rngs: nnx.Rngs | None) -> Callable[[Layer], jax.Array]:
-    """A layer's key comes from its path, and so does not depend on which others were chosen."""
-    rngs = nnx.Rngs(0) if rngs is None else rngs
-    if not isinstance(rngs, nnx.Rngs) or not ("params" in rngs or "default" in rngs):
-        raise InputError(
-            f"rngs: expected nnx.Rngs with a default or a params stream, found {rngs!r:.80}. "
-            "Pass nnx.Rngs(seed)."
-        )
-    key = rngs.params()
-    return lambda layer: jax.random.fold_in(key, zlib.crc32(layer.name.encode()))
 
 
 def attach(layer: Layer, adapter: Adapter) -> None:

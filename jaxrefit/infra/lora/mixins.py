@@ -105,7 +105,7 @@ class _AdaptedEmbed(Adapted):
 
 def _frozen_base(layer: Any, *weights: str) -> Any:
     """A throwaway layer of the original class, through whose weights no gradient passes."""
-    base = object.__new__(plain_class(type(layer)))
+    base: Any = object.__new__(plain_class(type(layer)))
     vars(base).update(vars(layer))
     for name in weights:
         if (weight := vars(layer)[name]) is not None:

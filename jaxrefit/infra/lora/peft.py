@@ -16,9 +16,10 @@ from jaxrefit.core.errors import CorruptError, InputError, MismatchError, StoreE
 from jaxrefit.infra.kinds import Layer, known_sites
 from jaxrefit.infra.lora import peft_tensors
 from jaxrefit.infra.lora.adapter import Adapter, Settings
-from jaxrefit.infra.lora.apply import adapted_layers, attach, check_dtype, layer_key
+from jaxrefit.infra.lora.apply import adapted_layers, attach, check_dtype
 from jaxrefit.infra.lora.peft_config import PeftConfig, config_text
 from jaxrefit.infra.lora.peft_tensors import BASE, Rename, Tensors, as_head, module_names
+from jaxrefit.infra.lora.seeds import Seed
 from jaxrefit.infra.surgery import M, operate
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -102,8 +103,8 @@ def load_peft_adapter(
     """
     _check_options(rename, tied_head)
     directory, dtype = Path(path).expanduser(), check_dtype(param_dtype)
-    config, unplaced, keys = PeftConfig(directory / _CONFIG), _read(directory), layer_key(rngs)
-    known = []
+    config, unplaced = PeftConfig(directory / _CONFIG), _read(directory)
+    seed, known = Seed.drawn_from(rngs), []
     with operate(model, copy=copy) as result:
         for site in known_sites(result):
             first = [module_names(".".join(p), (1,), rename)[0] for p in site.paths]
@@ -128,7 +129,7 @@ def load_peft_adapter(
             if layer.is_embedding and tied_head is not False:
                 twin = _take_head(unplaced, tied_head, layer, modules[names[0]], config, settings)
                 settings = dataclasses.replace(settings, lookup_only=not twin)
-            adapter = Adapter(layer, settings, dtype, keys(layer))
+            adapter = Adapter(layer, settings, dtype, seed)
             peft_tensors.fill(adapter, layer, modules)
             adapter.eval()
             attach(layer, adapter)

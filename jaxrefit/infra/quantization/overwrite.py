@@ -45,7 +45,7 @@ def overwrite_with_gradient(
     import optax
 
     def masked(tree: Any, flags: tuple[bool, ...]) -> optax.GradientTransformationExtraArgs:
-        mask = jax.tree.structure(tree).unflatten([not flag for flag in flags])
+        mask = jax.tree.unflatten(jax.tree.structure(tree), [not flag for flag in flags])
         return optax.masked(optimizer, lambda _: mask)
 
     def init(params: Any) -> OverwriteState:
@@ -71,6 +71,6 @@ def overwrite_with_gradient(
         leaves, structure = jax.tree.flatten(updates)
         rows = zip(flags, leaves, jax.tree.leaves(params), strict=True)
         changes = [new - old if flag else new for flag, new, old in rows]
-        return structure.unflatten(changes), OverwriteState(state.overwritten, inner)
+        return jax.tree.unflatten(structure, changes), OverwriteState(state.overwritten, inner)
 
     return optax.GradientTransformationExtraArgs(init, update)

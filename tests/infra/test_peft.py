@@ -1,0 +1,159 @@
+"""PEFT's directories, read and written here with the safetensors library alone."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+import jaxrefit as jr
+from tests.infra.zoo import Zoo, arrays, linear, normal, relative_error, run, trained
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "adapter-1"
+KERNEL, X = normal(6, 7), normal(5, 6, seed=1)
+A, B = normal(2, 6, seed=2), normal(7, 2, seed=3)
+PROJ = {"proj.lora_A.weight": A, "proj.lora_B.weight": B}
+
+
+def base():
+    return nnx.Dict(
+        proj=linear(KERNEL),
+        embed=nnx.Embed(6, 7, embedding_init=lambda *_: jnp.asarray(KERNEL), rngs=nnx.Rngs(0)),
+    )
+
+
+def write(directory, tensors, **config):
+    tensors = {f"base_model.model.{k}": np.ascontiguousarray(x) for k, x in tensors.items()}
+    save_file(tensors, directory / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "target_modules": ["proj"]} | config
+    (directory / "adapter_config.json").write_text(json.dumps(config))
+    return directory
+
+
+@pytest.mark.parametrize(
+    ("config", "scale"),
+    [
+        ({}, 4),
+        ({"lora_alpha": 3, "use_rslora": True, "lora_dropout": 0.5}, 3 / 2**0.5),
+        ({"r": 9, "rank_pattern": {"roj": 5, "pr.j": 2}, "alpha_pattern": {"^proj": 1}}, 0.5),
+    ],
+)
+def test_loading_follows_the_config(tmp_path, config, scale):
+    tensors = PROJ | {"proj.base_layer.weight": KERNEL.T}
+    model = jr.load_peft_adapter(write(tmp_path, tensors, **config), base())
+    np.testing.assert_allclose(model.proj(X), X @ (KERNEL + scale * (B @ A).T), atol=1e-4)
+
+
+def test_doras_magnitude_is_stored_whole(tmp_path):
+    magnitude = 1 + abs(normal(7))
+    write(tmp_path, PROJ | {"proj.lora_magnitude_vector": magnitude}, use_dora=True, lora_alpha=2)
+    model, v = jr.load_peft_adapter(tmp_path, base()), KERNEL + (B @ A).T
+    np.testing.assert_allclose(model.proj(X), X @ v * magnitude / np.linalg.norm(v, axis=0), 1e-4)
+
+    jr.save_peft_adapter(tmp_path / "again", model)
+    saved = load_file(tmp_path / "again" / "adapter_model.safetensors")
+    np.testing.assert_allclose(
+        saved["base_model.model.proj.lora_magnitude_vector"], magnitude, 1e-6
+    )
+    np.testing.assert_array_equal(saved["base_model.model.proj.lora_A.weight"], A)
+
+
+def test_stacks_heads_and_a_tied_embedding_make_the_round_trip(tmp_path):
+    options = {"rename": lambda path: path.replace("stack", "blocks.*"), "tied_head": "lm_head"}
+    model = jr.apply_lora_to_layers(
+        Zoo(), lora_rank=2, lora_pattern="^(?!experts)", alpha_pattern={"mix": 0.5}
+    )
+    jr.save_peft_adapter(tmp_path, model := trained(model), base_model="owner/zoo", **options)
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert config["target_modules"][:5] == ["blocks.0", "blocks.1", "blocks.2", "embed", "heads"]
+    assert (config["lora_alpha"], config["alpha_pattern"]) == (2, {"^mix": 0.5})
+
+    loaded = jr.load_peft_adapter(tmp_path, Zoo(), **options)
+    assert jr.digest(loaded) == jr.digest(model)
+    assert relative_error(run(jr.fold_lora(loaded)), run(model)) < 1e-5
+    with pytest.raises(jr.RefitError, match="stack: expected a name of its own"):
+        jr.save_peft_adapter(tmp_path / "new", model, tied_head=False)
+    with pytest.raises(jr.RefitError, match="Pass tied_head"):
+        jr.save_peft_adapter(tmp_path / "new", model)
+    assert not (tmp_path / "new").exists()
+
+
+def test_pefts_embedding_adapter_spares_a_tied_head_and_so_does_not_fold(tmp_path):
+    write(tmp_path, {"embed.lora_embedding_A": A, "embed.lora_embedding_B": B}, lora_alpha=2)
+    model, query = jr.load_peft_adapter(tmp_path, base()), normal(7)
+    np.testing.assert_allclose(model.embed(jnp.arange(6)), KERNEL + (B @ A).T, atol=1e-5)
+    np.testing.assert_allclose(model.embed.attend(query), KERNEL @ query, atol=1e-5)
+    with pytest.raises(jr.RefitError, match=r"embed\.embedding: .* tied_head=False"):
+        jr.fold_lora(model)
+    folded = jr.fold_lora(jr.load_peft_adapter(tmp_path, base(), tied_head=False))
+    np.testing.assert_allclose(folded.embed.embedding[...], KERNEL + (B @ A).T, atol=1e-5)
+
+
+def test_the_golden_directory_opens():
+    model = jr.load_peft_adapter(GOLDEN, nnx.Dict(proj=linear(np.float32([[3, 0], [4, 2]]))))
+    found = {path: x.tolist() for path, x in arrays(model, nnx.LoRAParam).items()}
+    assert found == {
+        "proj.lora.lora_a": [[1], [2]],
+        "proj.lora.lora_b": [[0.5, -0.25]],
+        "proj.lora.magnitude_offset": [1, -1],
+    }
+    assert model.proj.lora.settings.scale == 3
+
+
+@pytest.mark.parametrize(
+    ("tensors", "config", "message"),
+    [
+        *(
+            (PROJ, {key: value}, f"{key}=.* changes the result")
+            for key, value in {
+                "bias": "all",
+                "lora_bias": True,
+                "modules_to_save": ["head"],
+                "init_lora_weights": "pissa_niter_4",
+                "use_qalora": True,
+                "arrow_config": {"top_k": 3},
+            }.items()
+        ),
+        (PROJ, {"peft_type": "IA3"}, "expected peft_type LORA"),
+        (PROJ, {"r": 3}, r"proj\.lora_A\.weight: .* expected \(3, 6\), found \(2, 6\)"),
+        (PROJ, {"r": "2"}, "r: expected an integer"),
+        (PROJ, {"use_dora": "false"}, "use_dora: expected true or false"),
+        (PROJ, {"use_dora": True}, r"lora_magnitude_vector: .* found none"),
+        (PROJ, {"rank_pattern": {"(": 2}}, "rank_pattern: expected a mapping"),
+        (PROJ | {"proj.lora_magnitude_vector": B[:, 0]}, {}, "expected no such tensor"),
+        (PROJ | {"prog.lora_A.weight": A}, {}, r"adapter of prog.*nearest names are \['proj'"),
+        (PROJ | {"proj.lora_B.bias": B[:, 0]}, {}, "cannot place"),
+        (PROJ | {"proj.base_layer.weight": KERNEL.T + 1}, {}, "found other values"),
+        ({}, {}, "found no tensors"),
+    ],
+)
+def test_what_would_change_the_result_is_refused(tmp_path, tensors, config, message):
+    with pytest.raises(jr.RefitError, match=message):
+        jr.load_peft_adapter(write(tmp_path, tensors, **config), base())
+
+
+def test_files_that_are_absent_damaged_or_pickled_are_errors(tmp_path):
+    def refused(message):
+        with pytest.raises(jr.RefitError, match=message):
+            jr.load_peft_adapter(tmp_path, base())
+
+    refused(r"adapter_config\.json: cannot read it")
+    weights = write(tmp_path, PROJ) / "adapter_model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    refused("not a sound safetensors file")
+    weights.rename(tmp_path / "adapter_model.bin")
+    refused("a pickle")
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "r": 4}')
+    refused("the key 'r' twice")
+
+
+def test_saving_over_an_adapter_must_be_asked_for(tmp_path):
+    model = jr.apply_lora_to_layers(base(), lora_rank=3)
+    with pytest.raises(jr.RefitError, match="overwrite=True"):
+        jr.save_peft_adapter(write(tmp_path, PROJ), model)
+    jr.save_peft_adapter(tmp_path, model, overwrite=True)
+    assert jr.load_peft_adapter(tmp_path, base()).proj.lora.settings.rank == 3
+    assert len(list(tmp_path.iterdir())) == 2

@@ -1,0 +1,124 @@
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from flax import nnx
+from scipy.stats import norm
+
+import jaxrefit as jr
+from jaxrefit.infra.quantization.blocks import NF4_LEVELS
+from tests.infra.zoo import arrays, linear, normal, relative_error
+from tests.support import assert_same_bits
+
+METHODS = ["int8", "int4", "nf4", "fp8"]
+
+
+def decode_by_the_docs(kernel, method, rows, block):
+    """The layout of docs/quantization.md, one element at a time."""
+    codes = np.asarray(getattr(kernel, f"{method}_codes")[...])
+    scales = np.asarray(getattr(kernel, f"block{block}_scales")[...]).astype(np.float32)
+    result = np.zeros((rows, codes.shape[1]), np.float32)
+    for i, j in np.ndindex(result.shape):
+        if method in ("int8", "fp8"):
+            level = codes[i, j].view(np.int8 if method == "int8" else ml_dtypes.float8_e4m3fn)
+        else:
+            nibble = int(codes[i // 2, j]) >> 4 * (i % 2) & 15
+            level = nibble - 8 if method == "int4" else NF4_LEVELS[nibble]
+        result[i, j] = np.float32(level) * scales[i // block, j]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("method", "error", "share"),
+    [("int8", 0.01, 0.57), ("fp8", 0.04, 0.57), ("int4", 0.13, 0.32), ("nf4", 0.11, 0.32)],
+)
+def test_the_error_and_the_bytes_on_a_normal_kernel(method, error, share):
+    kernel, x = normal(512, 512), normal(64, 512, seed=1)
+    model = jr.quantize_linear_layers(linear(kernel), method=method, block_size=64)
+    assert error / 2 < relative_error(model(x), x @ kernel) < error
+    stored = sum(array.nbytes for array in arrays(model).values())
+    assert stored == jr.storage_report(model).stored_bytes <= share * 2 * kernel.size
+    assert not arrays(model, nnx.Param)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("rows", "block"), [(13, 5), (1, 256)])
+def test_any_size_is_stored_as_documented_and_comes_back(method, rows, block):
+    kernel = normal(rows, 3)
+    model = jr.quantize_linear_layers(linear(kernel), method=method, block_size=block)
+    expected = decode_by_the_docs(model.kernel, method, rows, min(block, rows))
+    assert relative_error(expected, kernel) < 0.12
+    np.testing.assert_array_equal(jr.dequantize_linear_layers(model).kernel[...], expected)
+
+
+def test_the_nf4_levels_are_quantiles_of_the_normal_distribution():
+    edge = 1 - (1 / 30 + 1 / 32) / 2
+    levels = [*-norm.ppf(np.linspace(edge, 0.5, 8)), *norm.ppf(np.linspace(0.5, edge, 9))[1:]]
+    np.testing.assert_allclose(NF4_LEVELS, np.divide(levels, levels[-1]), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_zeros_and_outliers_quantize_and_nan_names_its_layer(method):
+    kernel = normal(13, 3)
+    kernel[:5], kernel[6, 1], kernel[10:, 0] = 0, 1e4, 1e-44
+
+    def quantized(kernel):
+        model = nnx.Dict(block=nnx.Dict(proj=linear(kernel)))
+        return jr.quantize_linear_layers(model, method=method, block_size=5).block.proj.kernel[...]
+
+    found = np.asarray(quantized(kernel))
+    assert np.isfinite(found).all() and not found[:5].any()
+    assert found[6, 1] == pytest.approx(1e4, rel=0.004)
+    assert relative_error(found[10:], kernel[10:]) < 0.12  # The outlier spoils only its block.
+    for bad in (np.nan, -np.inf):
+        kernel[12, 2] = bad
+        with pytest.raises(jr.RefitError, match=r"block\.proj\.kernel: expected finite weights"):
+            quantized(kernel)
+
+
+def test_the_largest_float16_stays_finite():
+    model = jr.quantize_linear_layers(linear(np.float16([[65504], [-65504]])), method="nf4")
+    assert_same_bits(model.kernel[...], np.float16([[65504], [-65504]]))
+
+
+def test_a_tied_weight_stays_one_weight():
+    model = nnx.Dict(embed=nnx.Embed(13, 3, rngs=nnx.Rngs(0)), head=linear(normal(13, 3)))
+    model.head.kernel = model.embed.embedding
+    model.others = nnx.data([model.embed.embedding])
+    quantized = jr.quantize_linear_layers(model, block_size=5)
+    assert quantized.head.kernel is quantized.embed.embedding is quantized.others[0]
+    plain = jr.dequantize_linear_layers(quantized)
+    assert plain.head.kernel is plain.embed.embedding is plain.others[0]
+    assert_same_bits(plain.embed(jnp.arange(13)), quantized.embed(jnp.arange(13)))
+
+
+def test_the_default_is_int8_and_none_turns_it_off():
+    model = linear(normal(1, 3))
+    assert jr.quantize_linear_layers(model).kernel.format == "int8"
+    assert jr.quantize_linear_layers(model, method=jr.QuantizationMethod.FP8).kernel.format == "fp8"
+    for method in (None, "none"):
+        result = jr.quantize_linear_layers(model, method=method)
+        assert result is not model and result.kernel[...] is model.kernel[...]
+
+
+def test_misuse_is_an_error():
+    model = linear(normal(1, 3))
+    quantized = jr.quantize_linear_layers(model)
+    for call, message in [
+        (lambda: jr.quantize_linear_layers(model, method="int3"), "one of .*'nf4'.*found 'int3'"),
+        (lambda: jr.quantize_linear_layers(model, block_size=0), "block_size: expected"),
+        (lambda: jr.quantize_linear_layers(quantized), "kernel: .* already int8"),
+        (lambda: jr.dequantize_linear_layers(model), "QuantizedWeight, found none"),
+        (lambda: jr.storage_report(model), "found none"),
+        (lambda: quantized.kernel.__setitem__(..., 0), "cannot be assigned to"),
+    ]:
+        with pytest.raises(jr.RefitError, match=message):
+            call()
+
+
+def test_a_report_is_a_table_whose_names_stay_text():
+    model = jax.eval_shape(lambda: nnx.Dict({"<b>": linear(np.ones((64, 2), np.float32))}))
+    report = jr.storage_report(jr.quantize_linear_layers(model, method="int4"))
+    assert str(report).splitlines()[1].split() == ["<b>.kernel", "int4", "512", "68", "13.3%"]
+    assert "&lt;b&gt;.kernel" in report._repr_html_()
