@@ -113,7 +113,7 @@ def blank(schema: Schema, anchor: Sequence[Part]) -> dict[Path, jax.ShapeDtypeSt
         device = jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
         device = jax.local_devices()[0]
-    place = jax.sharding.SingleDeviceSharding(device)
+    place = jax.device_put(0, device).sharding  # JAX releases differ in how one is made.
     return {
         leaf.paths[0]: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place)
         for leaf in schema.leaves

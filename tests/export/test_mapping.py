@@ -114,6 +114,14 @@ def test_conform_keeps_a_servers_ties_and_dtypes():
         ex.chain(ex.apply("head", np.copy), ex.conform(server))(trainer)
 
 
+def test_a_tied_server_pulls_what_conform_publishes(tmp_path):
+    shared = nnx.Param(jax.ShapeDtypeStruct((8, 8), BF16))
+    server, table = nnx.Dict(embed=shared, head=shared), noise((8, 8))
+    export = ex.chain(ex.rename({"wte": "embed"}), ex.conform(server))
+    assert jr.Publisher(tmp_path, export=export).publish({"wte": table}).total == table.size
+    assert_same_bits(jr.Subscriber(tmp_path).pull(server).head[...], table)
+
+
 def test_surgeries_and_mappings_compose_in_a_publisher(tmp_path):
     layer = nnx.Linear(8, 8, use_bias=False, rngs=nnx.Rngs(0))
     trainer = jr.apply_lora_to_layers(nnx.Sequential(layer), lora_rank=2, rngs=nnx.Rngs(1))
