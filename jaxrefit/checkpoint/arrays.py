@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxrefit.core import bits
 from jaxrefit.core.bits import Shape
@@ -197,14 +196,9 @@ def shards_of(array: jax.Array) -> dict[Box, jax.Array]:
 
 
 def to_host(array: Any) -> np.ndarray:
-    """A whole array. If it spans processes, all of them must make this call."""
+    """A whole array, all of which is in this process."""
     if isinstance(array, np.ndarray):
         return array
-    if spans_processes(array) and not array.is_fully_replicated:
-        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
-        with own_settings():
-            words = jax.jit(_words, out_shardings=everywhere)(array)
-        return bits.host_values(to_host(words), array.shape, array.dtype)
     if array.is_fully_replicated:
         return host_view(array.addressable_data(0))
     result = np.empty(array.shape, array.dtype)
@@ -212,13 +206,6 @@ def to_host(array: Any) -> np.ndarray:
         if shard.replica_id == 0:
             copy_bits(result[shard.index], host_view(shard.data))
     return result
-
-
-def _words(array: jax.Array) -> jax.Array:
-    """Gathering bfloat16 itself would rewrite NaN payloads on CPU."""
-    if array.dtype.itemsize >= 4 or not jnp.issubdtype(array.dtype, jnp.floating):
-        return array
-    return bits.to_words(array)
 
 
 def holders(sharding: Sharding, shape: Shape) -> dict[Box, list[Any]]:
@@ -247,7 +234,7 @@ def assemble(
         shards = []
         for box, devices in holders(sharding, shape).items():
             homes = [
-                jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+                jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
                 for device in devices
             ]
             shards += jax.block_until_ready(jax.device_put([made(box)] * len(homes), homes))

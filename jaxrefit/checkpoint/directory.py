@@ -87,9 +87,9 @@ def sweep(parent: Path, name: str | None = None) -> None:
             with contextlib.suppress(OSError), (entry / "lock").open("ab") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(entry)
-        elif (old := _OLD.fullmatch(entry.name)) and name in (None, old[1]):
-            if (parent / old[1] / FILE).exists():
-                _remove(parent / old[1], [entry])
+        old = _OLD.fullmatch(entry.name)
+        if old and name in (None, old[1]) and find(entry) and (parent / old[1] / FILE).exists():
+            _remove(parent / old[1], [entry])
 
 
 def check_free(path: Path, overwrite: bool) -> None:

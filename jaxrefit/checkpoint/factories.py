@@ -78,9 +78,7 @@ def _placed(part: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
 
 
 @contextlib.contextmanager
-def _running(
-    factory: ShardedTensorFactory, sharding: NamedSharding | None, label: str
-) -> Iterator[None]:
+def _running(factory: ShardedTensorFactory, sharding: Any, label: str) -> Iterator[None]:
     dtype = factory.data.dtype
     with arrays.own_settings(), contextlib.ExitStack() as stack:
         if sharding is not None:

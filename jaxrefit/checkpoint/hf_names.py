@@ -73,7 +73,7 @@ def pieces_of(names: Names, path: str, shape: Shape) -> list[Piece]:
     if source is None:
         return []
     listed = source if isinstance(source, list | tuple) and source else [source]
-    tensors = [HFTensor(item) if isinstance(item, str) else item for item in listed]
+    tensors: list[Any] = [HFTensor(item) if isinstance(item, str) else item for item in listed]
     if not all(isinstance(item, HFTensor) and isinstance(item.name, str) for item in tensors):
         raise InputError(
             f"{path}: expected a name, an HFTensor, a list of them or None, found {source!r}."

@@ -1,5 +1,6 @@
 """Saves weights from a mesh as a Hugging Face safetensors directory."""
 
+import contextlib
 import functools
 import os
 from collections import defaultdict
@@ -69,12 +70,12 @@ def _write_together(write: Callable[[Any], None], tensors: "_Tensors") -> None:
 
     def gather(number: int) -> np.ndarray:
         processes.exchange(number)
-        return arrays.to_host(tensors.leaves[number])
+        return processes.whole_array(tensors.leaves[number])
 
     with processes.agreed():
         if jax.process_index() > 0:
             while (number := processes.exchange(None)[0]) is not None:
-                arrays.to_host(tensors.leaves[number])
+                processes.whole_array(tensors.leaves[number])
             return
         try:
             write(functools.partial(tensors.fetch, gather=gather))
@@ -132,7 +133,7 @@ class _Tensors:
             if number not in self.held:  # Stacked experts make many tensors of one leaf, in a row.
                 self.held.clear()
                 self.held[number] = (
-                    gather(number) if gather else arrays.to_host(self.leaves[number])
+                    gather(number) if gather else processes.whole_array(self.leaves[number])
                 )
             part = converted(self.held[number][arrays.slices(piece.in_leaf)], tensor.dtype, name)
             arrays.copy_bits(tensor[arrays.slices(piece.in_tensor)], piece.to_tensor(part))
@@ -140,9 +141,9 @@ class _Tensors:
 
 
 def _stored_dtype(dtype: DTypeLike | None) -> np.dtype | None:
-    try:
-        if dtype is None or can_cast(dtype := np.dtype(dtype)):
-            return dtype
-    except TypeError:
-        pass
+    if dtype is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if can_cast(np.dtype(dtype)):
+            return np.dtype(dtype)
     raise InputError(f"dtype: expected a float type of 16 bits or more, found {dtype!r}.")

@@ -129,7 +129,8 @@ def _row(entry: Entry) -> dict[str, Any]:
 
 
 def _entry(row: dict[str, Any]) -> Entry:
-    entry = Entry(**row | {name: tuple(row.get(name, ())) for name in ("shape", "key_shape")})
+    row |= {name: tuple(row.get(name, ())) for name in ("shape", "key_shape")}
+    entry = Entry(**row)
     if entry.nbytes < 0 or int(entry.digest, 16) < 0:
         raise ValueError(f"{row} describes no array")
     return entry

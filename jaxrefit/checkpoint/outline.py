@@ -7,7 +7,7 @@ containers, and the keys and containers themselves, to give them back without a 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import nnx
@@ -119,7 +119,7 @@ class Outline:
             return _Slot(index), lambda values, modules: values[index]
         if issubclass(kind, AxisMetadata) and len(pairs) == 1:
             skeleton, inner = self._node(pairs[0][1], homes)
-            return skeleton, lambda *new: treedef.unflatten([inner(*new)])
+            return skeleton, lambda *new: jax.tree.unflatten(treedef, [inner(*new)])
         names = [_name(entry) for (entry,), _ in pairs]
         skeletons, builders = self._children(
             [(name, child) for name, (_, child) in zip(names, pairs, strict=True)], homes
@@ -128,7 +128,9 @@ class Outline:
             skeleton = _like(node, skeletons)
         else:
             skeleton = dict(zip(names, skeletons, strict=True))
-        return skeleton, lambda *new: treedef.unflatten([build(*new) for build in builders])
+        return skeleton, lambda *new: jax.tree.unflatten(
+            treedef, [build(*new) for build in builders]
+        )
 
     def _children(
         self, children: list[tuple[Any, Any]], homes: list[Path]
@@ -150,7 +152,7 @@ class Outline:
         shared: Any = [[tuple(path) for path in paths] for paths in duplicates]
         builders = {}
         for first, node in nnx.to_flat_state(state):
-            ways: list[Any] = _aliases(tuple(first), shared)
+            ways: list[Any] = _aliases(cast(Path, first), shared)
             homes = [
                 home + to_path(way[1:]) for way in ways for home in sorted(roots[way[0]].places)
             ]

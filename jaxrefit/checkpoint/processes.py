@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxrefit.checkpoint.arrays import own_settings
+from jaxrefit.checkpoint import arrays
 from jaxrefit.core import errors
 
 _FIRST_ROUND = 256  # Bytes. Most messages fit, and so cost one collective of one compiled shape.
@@ -28,10 +29,34 @@ def exchange(value: Any) -> list[Any]:
     return [json.loads(row[8:end]) for row, end in zip(rows, ends, strict=True)]
 
 
+def whole_array(array: Any) -> np.ndarray:
+    """An array on the host. If it spans processes, all of them must make this call.
+
+    Shards travel as bytes, since gathering bfloat16 itself rewrites NaN payloads on CPU.
+    """
+    if not arrays.spans_processes(array) or array.is_fully_replicated:
+        return arrays.to_host(array)
+    holders: dict[arrays.Box, set[int]] = {}
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        holders.setdefault(arrays.box_of(index, array.shape), set()).add(device.process_index)
+    duties: list[list[arrays.Box]] = [[] for _ in range(jax.process_count())]
+    for box, indices in holders.items():
+        duties[min(sorted(indices), key=lambda index: len(duties[index]))].append(box)
+    shape, shards = array.sharding.shard_shape(array.shape), arrays.shards_of(array)
+    own = b"".join(arrays.host_view(shards[box]).tobytes() for box in duties[jax.process_index()])
+    size = math.prod(shape) * array.dtype.itemsize
+    result = np.empty(array.shape, array.dtype)
+    for boxes, row in zip(duties, _gather(own, size * max(map(len, duties))), strict=True):
+        for number, box in enumerate(boxes):
+            shard = np.frombuffer(row, array.dtype, math.prod(shape), number * size)
+            arrays.copy_bits(result[arrays.slices(box)], shard.reshape(shape))
+    return result
+
+
 def _gather(data: bytes, size: int) -> list[bytes]:
     from jax.experimental import multihost_utils
 
-    with own_settings():
+    with arrays.own_settings():
         rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(size), np.uint8))
     return [row.tobytes() for row in rows]
 

@@ -89,7 +89,7 @@ def _storable(group: list[Item], entry: Entry, detach: bool) -> Any:
 
     sharding = _shared_sharding(parts)
     if sharding is None:
-        hosts = [words(arrays.to_host(part)) for part in parts]
+        hosts = [words(processes.whole_array(part)) for part in parts]
         return np.stack(hosts, stack.axis) if stack else np.array(hosts[0])
     shards = [arrays.shards_of(part) for part in parts]
     if stack:

@@ -6,6 +6,7 @@ that raise later, and leaves the other processes at a barrier.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ _INDEX_BYTES = 2**27
 
 def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
     """Copies arrays to the host and starts to write them. The result waits for the end."""
-    from orbax.checkpoint import v1 as ocp
+    with warnings.catch_warnings():  # As it is imported, it uses names that JAX has deprecated.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        from orbax.checkpoint import v1 as ocp
 
     context = ocp.Context()
     context.array.saving.use_ocdbt = context.array.saving.use_zarr3 = True

@@ -243,9 +243,13 @@ checkpointer.save(3, noise[:9])  # Nothing waits for this one.
 
 
 def test_a_write_that_finds_no_room_reaches_the_caller_and_exit_waits_for_a_save(tmp_path):
-    with python(OUT_OF_SPACE, tmp_path, stderr=subprocess.DEVNULL) as process:
-        lines = process.communicate(timeout=300)[0].splitlines()
+    with python(OUT_OF_SPACE, tmp_path, stderr=subprocess.PIPE) as process:
+        output, log = process.communicate(timeout=300)
+    lines = output.splitlines()
     assert process.returncode == 0
     assert ["was not saved" in line and "too large" in line for line in lines[:2]] == [True, True]
     assert lines[2:] == ["[1] 8"]
-    assert names_in(tmp_path) == ["3"] and jr.load_checkpoint(tmp_path / "3").size == 9
+    if sys.version_info >= (3, 12) and "new thread at interpreter shutdown" in log:
+        assert "nothing waited for has failed" in log and names_in(tmp_path) == ["1"]
+    else:
+        assert names_in(tmp_path) == ["3"] and jr.load_checkpoint(tmp_path / "3").size == 9

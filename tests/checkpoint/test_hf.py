@@ -191,3 +191,20 @@ def test_a_save_holds_one_leaf_at_a_time(tmp_path):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 8 * weights[0].nbytes
+
+
+@pytest.mark.oracle
+def test_transformers_reads_a_sharded_directory_with_a_tied_head(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, tie_word_embeddings=True)
+    theirs = transformers.LlamaForCausalLM(config)
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size=2000)
+    expected = {name: tensor.numpy() for name, tensor in theirs.state_dict().items()}
+    weights = load_hf(tmp_path / "theirs", abstract(expected, sharding((8,), "x")))
+    assert_same_bits(weights, expected)
+    save_hf(tmp_path / "ours", weights, config=config.to_dict(), max_shard_bytes=2000)
+    again = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "ours")
+    assert HEAD not in list_hf(tmp_path / "ours")
+    assert_same_bits({name: x.numpy() for name, x in again.state_dict().items()}, expected)

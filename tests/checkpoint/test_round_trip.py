@@ -12,8 +12,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from jax.sharding import AxisType, SingleDeviceSharding
-from orbax.checkpoint import v1 as ocp
+from jax.sharding import AxisType, make_single_device_sharding
 
 import jaxrefit as jr
 from jaxrefit.core.bits import DTYPES, jax_holds
@@ -44,7 +43,7 @@ def on_eight(tmp_path_factory):
         sharding((4, 2), "x", "y"),
         sharding((4, 2), None, "y", axis_type=AxisType.Auto, reverse=True),
         sharding((2,), None, "x"),
-        SingleDeviceSharding(jax.devices()[3]),
+        make_single_device_sharding(jax.devices()[3]),
         None,
     ],
     ids=["4x2", "4x2 auto", "2", "1", "uncommitted"],
@@ -66,7 +65,10 @@ def test_an_array_in_pinned_host_memory_saves_and_loads_there(tmp_path):
     assert_same_bits(np.asarray(loaded), noise((4, 4)))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 def test_plain_orbax_reads_the_directory(on_eight):
+    from orbax.checkpoint import v1 as ocp
+
     path, state = on_eight
     stored = {name: state[name] for name in ("bfloat16", "int4", "replicated")}
     context = ocp.Context()

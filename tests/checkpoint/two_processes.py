@@ -25,6 +25,7 @@ def weights():
         "replicated": noise((4, 4), seed=2),
         "codes": noise((4, 4), DTYPES["uint4"]),
         "stacked": noise((2, 4, 4), seed=3),
+        "unlike": noise((2, 4, 4), seed=4),
         "halves": {"left": np.ones((4, 2), np.float32), "right": np.zeros((4, 2), np.float32)},
     }
 
@@ -54,7 +55,11 @@ def main(index, directory):
             lambda parts: jnp.concatenate([parts["left"], parts["right"]], 1),
         ),
     }
-    expected = {name: host[name] for name in specs}
+    state["unlike"] = [
+        ShardedTensor(spread(layer, "xy"[i]), key="unlike", stack=(i, 2))
+        for i, layer in enumerate(host["unlike"])
+    ]
+    expected = {name: host[name] for name in specs} | {"unlike": list(host["unlike"])}
     expected |= {"layers": list(host["stacked"]), "halves": joined}
     assert_same_bits(jr.load_checkpoint(directory / "from one", state), expected)
 

@@ -1,0 +1,90 @@
+"""Time to save and load a real model's weights, beside plain Orbax in the same run."""
+
+import argparse
+import shutil
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+from orbax.checkpoint import v1 as ocp
+from rich.console import Console
+from rich.table import Table
+
+import jaxrefit as jr
+from jaxrefit.recipes.hub import model_directory
+
+
+def target(directory: Path, devices: int, axis: int) -> dict[str, jax.ShapeDtypeStruct]:
+    """The model's tensors, each split along ``axis`` over some devices."""
+    mesh = jax.make_mesh((devices,), ("x",), devices=jax.devices()[:devices])
+    return {
+        name: x.update(sharding=jax.NamedSharding(mesh, jax.P(*[None] * (axis % x.ndim), "x")))
+        for name, x in jr.checkpoint.list_hf(directory).items()
+    }
+
+
+def measure(model: Path, devices: int, rounds: int, scratch: Path) -> dict[str, list[float]]:
+    """Seconds for each call. Whichever library goes first in one round goes second in the next."""
+    rows, columns = target(model, devices, 0), target(model, devices, -1)
+    loads = {"load": rows} | ({"load, split by columns": columns} if devices > 1 else {})
+    seconds = defaultdict(list)
+
+    def timed(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = jax.block_until_ready(function(*arguments))
+        seconds[name].append(time.perf_counter() - start)
+        return result
+
+    libraries = [
+        ("jaxrefit", jr.save_checkpoint, jr.load_checkpoint),
+        ("Orbax", ocp.save, ocp.load),
+    ]
+    for _ in range(rounds):
+        for library, save, load in libraries:
+            # New arrays each time, since Orbax leaves their host copies cached in them.
+            weights = timed("load_hf", jr.checkpoint.load_hf, model, rows)
+            timed(f"{library} save", save, scratch / "saved", weights)
+            for name, wanted in loads.items():
+                timed(f"{library} {name}", load, scratch / "saved", wanted)
+            shutil.rmtree(scratch / "saved")
+        libraries.reverse()
+        timed("save_hf", jr.checkpoint.save_hf, scratch / "saved", weights)
+        shutil.rmtree(scratch / "saved")
+        with jr.Checkpointer(scratch / "saved") as checkpointer:
+            timed("Checkpointer.save, until it returns", checkpointer.save, 0, weights)
+        shutil.rmtree(scratch / "saved")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--devices", type=int, nargs="+", default=[8, 1])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", max(options.devices))
+    model = model_directory(options.model)
+    table = Table("devices", "call", "jaxrefit, s", "Orbax, s", "ratio", "first call's ratio")
+    for devices in options.devices:
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds = measure(model, devices, options.rounds, Path(scratch))
+        for name, ours in seconds.items():
+            call = name.removeprefix("jaxrefit ")
+            cells = [f"{statistics.median(ours):.2f}"]
+            if theirs := seconds.get(f"Orbax {call}"):
+                ratio = statistics.median(ours) / statistics.median(theirs)
+                cells += [
+                    f"{x:.2f}" for x in (statistics.median(theirs), ratio, ours[0] / theirs[0])
+                ]
+            if not name.startswith("Orbax"):
+                table.add_row(str(devices), call, *cells)
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()
