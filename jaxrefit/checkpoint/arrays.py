@@ -226,6 +226,13 @@ def assemble(
         fill(box, values)
         return values
 
+    return from_shards(shape, dtype, placement, made)
+
+
+def from_shards(
+    shape: Shape, dtype: np.dtype, placement: Placement, made: Callable[[Box], np.ndarray]
+) -> Any:
+    """An array of the shards that ``made`` returns in turn. It takes ownership of their memory."""
     if placement.on_host:
         return made(whole(shape))
     with own_settings():

@@ -55,16 +55,22 @@ class Reading:
         whole = {key: entry for key, entry in entries.items() if key not in self._shared}
         for key, values in verified(self._path, whole):
             for request in self._requests[key]:
-                self._results[request] = _cut(values, request, entries[key].key_shape)
+                self._results[request] = (
+                    _adopted(values, request.placement)
+                    if self._is_wanted_as_it_is(key)
+                    else _cut(values, request, entries[key].key_shape)
+                )
 
         holders = {k: arrays.holders(s, entries[k].raw_shape) for k, s in self._shared.items()}
         counts = {key: {box: len(on) for box, on in held.items()} for key, held in holders.items()}
         for batch in _batches({key: (entries[key], list(held)) for key, held in holders.items()}):
-            found = storage.read(self._path, batch)
-            self._shares |= sums.shard_sums(found, counts)
-            for key in batch:
-                (request,) = self._requests[key]
-                self._results[request] = _joined(found.pop(key), entries[key], request.placement)
+            for key, shards in storage.read(self._path, batch):
+                self._shares |= sums.shard_sums({key: shards}, counts)
+                (request,), entry = self._requests[key], entries[key]
+                typed = {box: shard.view(entry.raw_dtype) for box, shard in shards.items()}
+                self._results[request] = arrays.from_shards(
+                    entry.raw_shape, entry.raw_dtype, request.placement, typed.__getitem__
+                )
 
     def results(self, *, together: bool) -> dict[Request, Any]:
         """The arrays, once those that span processes have been verified by all ``together``."""
@@ -82,12 +88,15 @@ class Reading:
             for entry in [self._entries[request.key]]
         }
 
-    def _sharding_to_share(self, key: str) -> Sharding | None:
+    def _is_wanted_as_it_is(self, key: str) -> bool:
         (request, *others), entry = self._requests[key], self._entries[key]
-        if others or request.axis is not None or request.shape != entry.shape or not entry.nbytes:
+        return not others and request.axis is None and request.shape == entry.shape
+
+    def _sharding_to_share(self, key: str) -> Sharding | None:
+        sharding = self._requests[key][0].placement.sharding
+        if sharding is None or sharding.is_fully_addressable or not self._entries[key].nbytes:
             return None
-        sharding = request.placement.sharding
-        return None if sharding is None or sharding.is_fully_addressable else sharding
+        return sharding if self._is_wanted_as_it_is(key) else None
 
 
 def verified(path: Path, entries: Mapping[str, Entry]) -> Iterator[tuple[str, np.ndarray]]:
@@ -99,10 +108,10 @@ def verified(path: Path, entries: Mapping[str, Entry]) -> Iterator[tuple[str, np
         else:
             yield key, np.zeros(entry.raw_shape, entry.raw_dtype)
     for batch in _batches(wanted):
-        found = storage.read(path, batch)
-        _check(path, entries, sums.shard_sums(found), {})
-        for key, (entry, (box,)) in batch.items():
-            yield key, found.pop(key)[box].view(entry.raw_dtype)
+        for key, found in storage.read(path, batch):
+            _check(path, entries, sums.shard_sums({key: found}), {})
+            (values,) = found.values()
+            yield key, values.view(entries[key].raw_dtype)
 
 
 def _cut(values: np.ndarray, request: Request, key_shape: Shape) -> Any:
@@ -116,11 +125,11 @@ def _cut(values: np.ndarray, request: Request, key_shape: Shape) -> Any:
     return arrays.assemble(request.shape + key_shape, values.dtype, request.placement, fill)
 
 
-def _joined(shards: dict[Box, np.ndarray], entry: Entry, placement: Placement) -> Any:
-    def fill(box: Box, shard: np.ndarray) -> None:
-        arrays.copy_bits(shard, shards[box])
-
-    return arrays.assemble(entry.raw_shape, entry.raw_dtype, placement, fill)
+def _adopted(values: np.ndarray, placement: Placement) -> Any:
+    """An array that may keep the memory of ``values``, and so needs no copy on CPU."""
+    return arrays.from_shards(
+        values.shape, values.dtype, placement, lambda box: values[arrays.slices(box)]
+    )
 
 
 def _batches(wanted: _Boxes) -> list[_Boxes]:

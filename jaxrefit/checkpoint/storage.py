@@ -17,6 +17,7 @@ import numpy as np
 from jaxrefit.checkpoint.arrays import Box, own_settings, slices
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core.errors import CorruptError, StoreError
+from jaxrefit.core.sharding import host_zeros
 
 _CHECKPOINTABLE = "state"
 _INDEX_BYTES = 2**27
@@ -46,8 +47,8 @@ def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
 
 def read(
     directory: Path, wanted: Mapping[str, tuple[Entry, Sequence[Box]]]
-) -> dict[str, dict[Box, np.ndarray]]:
-    """Reads boxes of some arrays, all at once and unverified."""
+) -> Iterator[tuple[str, dict[Box, np.ndarray]]]:
+    """Starts to read boxes of some arrays, and yields those of each as they arrive, unverified."""
     import tensorstore as ts
 
     base = {"driver": "file", "path": f"{directory / _CHECKPOINTABLE}/"}
@@ -68,20 +69,24 @@ def read(
             )
             for key, (entry, _) in wanted.items()
         }
-        reading, found = {}, {}
-        for key, (_, boxes) in wanted.items():
+        reading = []
+        for key, (entry, boxes) in wanted.items():
             where = f" at {key}"
             array = opening[key].result()
-            reading[key] = {box: array[slices(box)].read() for box in boxes}
-        for key, futures in reading.items():
+            found = {box: host_zeros(tuple(map(len, box)), entry.stored_dtype) for box in boxes}
+            copies = [ts.array(x, copy=False).write(array[slices(box)]) for box, x in found.items()]
+            reading.append((key, found, copies))
+        while reading:
+            key, found, copies = reading.pop(0)
             where = f" at {key}"
-            found[key] = {box: future.result() for box, future in futures.items()}
+            for copy in copies:
+                copy.result()
+            yield key, found
     except (IndexError, OSError, RuntimeError, ValueError) as error:
         raise CorruptError(
             f"{directory} is damaged or unreadable{where}: {_reason(error)}\n"
             "Copy the checkpoint again, or load an earlier one."
         ) from error
-    return found
 
 
 def _escaped(key: str) -> str:

@@ -114,7 +114,7 @@ def test_a_flipped_bit_in_every_fourth_byte_gives_the_exact_state_or_an_error(tm
         lambda bits: [start + rng.randrange(min(32, bits - start)) for start in range(0, bits, 32)],
     )
     print(f"{refused} of {tried} flips were refused, and the rest changed nothing")
-    assert refused >= 1000
+    assert refused >= 16 * 64 * 2 // 4  # At least those in the data of w.
 
 
 def test_damage_outside_a_slice_or_a_crop_is_noticed_but_not_in_another_array(tmp_path):

@@ -217,3 +217,10 @@ def test_the_listing_reads_no_array(tmp_path):
     assert "model.embed = model.head bfloat16[64, 32] 4,096" in " ".join(str(contents).split())
     with pytest.raises(jr.RefitError, match="damaged"):
         jr.checkpoint.verify_checkpoint(tmp_path)
+
+
+def test_loaded_replicas_can_be_donated(tmp_path):
+    """A large array's replicas are given one piece of host memory, which the CPU backend keeps."""
+    state = np.arange(2**19, dtype=np.int32).reshape(2, -1)
+    loaded = round_trip(tmp_path, state, abstract(state, sharding((2, 2), "x")))
+    assert_same_bits(jax.jit(lambda x: x + 1, donate_argnums=0)(loaded), state + 1)
