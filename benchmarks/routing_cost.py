@@ -5,6 +5,7 @@ python -m benchmarks.routing_cost
 
 import argparse
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+import jaxrefit as jr
 from jaxrefit.recipes.decoder import Decoder, DecoderConfig
 from jaxrefit.recipes.grpo import grpo_loss
 from jaxrefit.recipes.sampler import Samples
@@ -64,6 +66,20 @@ def random_samples(rng: np.random.Generator) -> Samples:
     )
 
 
+def choice_seconds(routes: np.ndarray | None, rng: np.random.Generator) -> float:
+    """The time of every layer's choice of experts and its gradient, which is all that changes."""
+    shape = BATCH, PROMPT + COMPLETION, CONFIG.num_hidden_layers, CONFIG.num_local_experts
+
+    def choose(scores: jax.Array, routes: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        values, indices = jr.routing.replay_top_k(scores, CONFIG.num_experts_per_tok, routes)
+        return jax.nn.logsumexp(values, axis=-1).sum(), indices
+
+    program = jax.jit(jax.grad(choose, has_aux=True))
+    inputs = jax.device_put((rng.normal(size=shape).astype(np.float32), routes))
+    times = timeit.repeat(lambda: jax.block_until_ready(program(*inputs)), repeat=201, number=1)
+    return float(np.median(times))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=20, help="timed steps of each kind")
@@ -91,6 +107,14 @@ def main() -> None:
         low, middle, high = np.quantile(added, [0.25, 0.5, 0.75])
         milliseconds = 1e3 * np.median(times[1:])
         print(f"{name:<18} {milliseconds:5.0f} ms {middle:+7.1%}  {low:+.1%} to {high:+.1%}")
+
+    # Whole steps vary by more than replay costs, so time the part that it changes as well.
+    plain, replayed = (choice_seconds(routes, rng) for routes in (None, samples.routes))
+    share = (replayed - plain) / np.median(seconds["no replay"][1:])
+    print(
+        f"\nChoosing experts alone: {1e3 * plain:.2f} ms, and {1e3 * replayed:.2f} ms with replay. "
+        f"The difference is {share:.3%} of a step."
+    )
 
 
 if __name__ == "__main__":

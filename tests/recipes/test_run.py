@@ -9,6 +9,8 @@ import pytest
 import jaxrefit as jr
 from tests.recipes.llama import random_tensors, write_model, write_tokenizer
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def faulty_rollout(directory, fault):
     """Settings for a rollout whose interpreter runs `fault` on the model after each pull."""
@@ -26,7 +28,8 @@ def faulty_rollout(directory, fault):
     }
 
 
-def test_the_tiny_config_learns_and_every_step_is_bit_identical(start):
+def test_the_tiny_config_learns_and_every_step_is_bit_identical(start, monkeypatch):
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")  # As a user runs it.
     run = start()
     assert run.finish() == (0, "")
     rows = run.rows()
