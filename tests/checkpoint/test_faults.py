@@ -249,7 +249,8 @@ def test_a_write_that_finds_no_room_reaches_the_caller_and_exit_waits_for_a_save
     assert process.returncode == 0
     assert ["was not saved" in line and "too large" in line for line in lines[:2]] == [True, True]
     assert lines[2:] == ["[1] 8"]
+    steps = jr.Checkpointer(tmp_path).steps()
     if sys.version_info >= (3, 12) and "new thread at interpreter shutdown" in log:
-        assert "nothing waited for has failed" in log and names_in(tmp_path) == ["1"]
+        assert "nothing waited for has failed" in log and steps == [1]
     else:
-        assert names_in(tmp_path) == ["3"] and jr.load_checkpoint(tmp_path / "3").size == 9
+        assert steps == [3] and jr.load_checkpoint(tmp_path / "3").size == 9

@@ -48,7 +48,7 @@ def test_two_processes_and_one_read_each_other_and_fail_together(tmp_path):
             output = process.communicate(timeout=240)[0]
             assert "finished" in output, output
 
-    assert names_in(tmp_path) == ["damaged", "from one", "hf", "run"]
+    assert not (tmp_path / "nowhere").exists() and names_in(tmp_path / "run") == ["2", "3"]
     target = abstract(state, sharding((2,), None, "x"))
     loaded, missing, _ = jr.load_checkpoint(tmp_path / "run/2", target, strict="return_all")
     assert_same_bits(loaded, state)
