@@ -16,7 +16,7 @@ from flax.core.meta import AxisMetadata
 from jaxrefit.checkpoint.keys import key_of
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path, to_path
-from jaxrefit.core.weights import _aliases
+from jaxrefit.core.weights import aliases
 
 # Builds a node from the new leaves, and from the new modules by the id of their originals.
 _Builder = Callable[[Sequence[Any], dict[int, Any]], Any]
@@ -152,7 +152,7 @@ class Outline:
         shared: Any = [[tuple(path) for path in paths] for paths in duplicates]
         builders = {}
         for first, node in nnx.to_flat_state(state):
-            ways: list[Any] = _aliases(cast(Path, first), shared)
+            ways: list[Any] = aliases(cast(Path, first), shared)
             homes = [
                 home + to_path(way[1:]) for way in ways for home in sorted(roots[way[0]].places)
             ]

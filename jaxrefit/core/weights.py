@@ -70,7 +70,7 @@ def clone_modules(weights: Any) -> Any:
 def path_finder(module: nnx.Module) -> Callable[[Sequence[Any]], list[Path]]:
     """Maps the keys that ``nnx.iter_graph`` gives a node to all its paths, that one first."""
     shared = [[to_path(keys) for keys in paths] for paths in nnx.find_duplicates(module)]
-    return lambda keys: _aliases(to_path(keys), shared)
+    return lambda keys: aliases(to_path(keys), shared)
 
 
 class _Walk:
@@ -180,7 +180,7 @@ def _is_container_type(kind: type) -> bool:
     return issubclass(kind, (nnx.Module, nnx.Variable, AxisMetadata))
 
 
-def _aliases(path: Path, shared: list[list[Path]]) -> list[Path]:
+def aliases(path: Path, shared: list[list[Path]]) -> list[Path]:
     """Every path of a node, given its first one and the groups of paths that meet at a node."""
     paths = [path]
     for known in paths:  # The list grows as it is read, since sharing can nest.
