@@ -1,7 +1,7 @@
 """`jaxrefit check-trace`."""
 
 import argparse
-from pathlib import Path
+import os
 
 import jaxrefit as jr
 
@@ -47,7 +47,7 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 
 
 def _directory(text: str) -> str:
-    if not text or not Path(text).is_dir():
+    if not os.path.isdir(text):  # noqa: PTH112 - Path.is_dir raises for a name that is too long.
         raise argparse.ArgumentTypeError(f"{text!r} is not a directory")
     return text
 

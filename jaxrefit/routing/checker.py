@@ -34,7 +34,8 @@ def check_trace(
         allow_dummy_routes: Only warn of a dummy route in the middle of a sequence.
         train_only: Expect no ``prev-logprob`` stage, for a trainer that has no such pass.
     """
-    if not isinstance(directory, str | os.PathLike) or not Path(directory).is_dir():
+    # Path.is_dir raises for a name that is too long, and takes "" for the working directory.
+    if not isinstance(directory, str | os.PathLike) or not os.path.isdir(directory):  # noqa: PTH112
         raise InputError(f"directory: expected the directory of a trace, found {directory!r}.")
     if not isinstance(max_fallback, Real) or not 0 <= max_fallback <= 1:
         raise InputError(f"max_fallback: expected a share from 0 to 1, found {max_fallback!r}.")
@@ -60,6 +61,7 @@ def check_trace(
         tolerated = allow_dummy_routes or _dummies_may_be_chance(trace)
         (warnings if tolerated else failures).extend(_inner_dummies(trace))
         failures += _zero_routes(trace)
+        failures += _bad_routes(trace)
         warnings += _only_dummies(trace)
     elif not failures:
         message = f"{directory} holds no records. Run with JAXREFIT_R3_TRACE=1 to write a trace."
@@ -159,4 +161,13 @@ def _zero_routes(trace: Trace) -> Findings:
             first = reference.get("first_zero_row")
             place = trace.layer(first[1]) | {"token": first[0]} if first else {}
             message = f"a route is all zeros ({reference['zero_rows']:,} in all). {cause}"
+            yield TraceFinding(rule=10, key=key, **place, rank=reference["rank"], message=message)
+
+
+def _bad_routes(trace: Trace) -> Findings:
+    """A trainer can be handed such a row intact, but cannot replay it."""
+    message = "a route has a repeated id, or a negative one among others. See validate_routes."
+    for key, reference in trace.references.items():
+        if first := reference.get("first_bad_row"):
+            place = trace.layer(first[1]) | {"token": first[0]}
             yield TraceFinding(rule=10, key=key, **place, rank=reference["rank"], message=message)

@@ -13,7 +13,7 @@ from jaxrefit.routing.rows import (
     fed_tokens,
     integers,
     is_fallback,
-    on_host,
+    numbers,
 )
 
 
@@ -98,8 +98,8 @@ def _logprob_gaps(rollout: Any, trainer: Any, mask: Any) -> dict[str, float]:
         return {}
     if rollout is None or trainer is None:
         raise InputError("rollout_logprobs and trainer_logprobs: expected both, or neither.")
-    rollout = on_host("rollout_logprobs", rollout).astype(np.float64)
-    trainer = on_host("trainer_logprobs", trainer).astype(np.float64)
+    rollout = numbers("rollout_logprobs", rollout)
+    trainer = numbers("trainer_logprobs", trainer)
     check_shape("trainer_logprobs", trainer, rollout.shape, "rollout_logprobs")
     if mask is not None:
         mask = checked_mask("logprob_mask", mask, rollout.shape)

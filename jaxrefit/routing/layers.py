@@ -31,6 +31,25 @@ class _Routes(nnx.Intermediate):
     """One ``TopK``'s routes, after the axis of its stack if it has one."""
 
 
+@jax.tree_util.register_pytree_node_class
+class _Given:
+    """Routes that know whether a ``TopK``, or a transform on its behalf, has taken them."""
+
+    def __init__(self, routes: Any) -> None:
+        self._routes, self.taken = routes, False
+
+    def take(self) -> Any:
+        self.taken = True
+        return self._routes
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self.take(),), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Sequence[Any]) -> "_Given":
+        return cls(*children)
+
+
 class TopK(nnx.Module):
     """A router's ``jax.lax.top_k``, which ``record_routes`` and ``replay_routes`` can reach.
 
@@ -44,7 +63,7 @@ class TopK(nnx.Module):
         self.k = check_count("k", k, 1)
         self.layer_index: int | tuple[int, ...] | None = None
         if layer_index is not None:
-            axes = "n" if np.ndim(layer_index) else ""
+            axes = "n" if on_host("layer_index", layer_index).ndim else ""
             index = integers("layer_index", layer_index, axes).tolist()
             self.layer_index = tuple(index) if axes else index
         self._given: _Routes | None = nnx.data(None)
@@ -52,7 +71,7 @@ class TopK(nnx.Module):
 
     def __call__(self, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Maps scores (B, S, E), or (B * S, E), to values and int32 indices (..., k)."""
-        given: Any = None if self._given is None else self._given.get_value()
+        given: Any = None if self._given is None else self._given.get_value().take()
         flat = np.ndim(given) > np.ndim(scores) == 2 and math.prod(given.shape[:-1]) == len(scores)
         routes = _reshaped(given, (len(scores), self.k), like=scores) if flat else given
         values, indices = replay_top_k(scores, self.k, routes)
@@ -116,7 +135,8 @@ def record_routes(model: nnx.Module) -> Iterator[Recording]:
 def replay_routes(model: nnx.Module, routes: Any) -> Iterator[None]:
     """Makes each ``TopK`` of ``model`` pick the experts in ``routes`` (B, S, L, K).
 
-    With ``routes=None`` the model chooses for itself, so one train step can serve both ways.
+    With ``routes=None`` the model chooses for itself, so one train step can serve both ways. It
+    raises at the end of the block if a layer never took its routes.
     """
     if routes is None:
         yield
@@ -133,8 +153,18 @@ def replay_routes(model: nnx.Module, routes: Any) -> Iterator[None]:
     if not isinstance(routes, jax.core.Tracer):
         for piece in local_pieces("routes", routes):
             check_rows("routes", piece, None)
-    with _holding(sites, "_given", [_share_of(routes, site.places) for site in sites]):
+    shares = [_Given(_share_of(routes, site.places)) for site in sites]
+    with _holding(sites, "_given", shares):
+        for share in shares:
+            share.taken = False  # Flax may flatten a value as it makes a variable of it.
         yield
+    for site, share in zip(sites, shares, strict=True):
+        if not share.taken:
+            raise InputError(
+                f"replay_routes: {site.path or 'the TopK'} never took its routes. Either it did "
+                "not run, or a jitted or checkpointed function that closes over it ran from "
+                "JAX's cache, with older routes. Pass the layer to that function instead."
+            )
 
 
 def _share_of(routes: Any, places: np.ndarray) -> Any:

@@ -110,7 +110,8 @@ def cp_shard(arrays: Any, *, cp_rank: int, cp_size: int, offsets: Any = None) ->
     def cut(array: Any) -> Any:
         if np.ndim(array) < 2:
             raise InputError(f"arrays: expected shape (B, T, ...), found {list(np.shape(array))}.")
-        return array[:, _slots(offsets, array.shape[1], cp_rank, cp_size)]
+        slots = _slots(offsets, array.shape[1], cp_rank, cp_size)
+        return _whole_along_t(array)[:, slots]
 
     return jax.tree.map(cut, arrays)
 
@@ -176,6 +177,16 @@ def checked_identity(value: Any) -> np.ndarray:
 def check_cp_rank(cp_rank: int, cp_size: int) -> None:
     if check_count("cp_rank", cp_rank, 0) >= check_count("cp_size", cp_size, 1):
         raise InputError(f"cp_rank: expected less than cp_size, {cp_size}, found {cp_rank}.")
+
+
+def _whole_along_t(array: Any) -> Any:
+    """Explicit axes refuse a gather along an axis that they split."""
+    if not isinstance(array, jax.Array) or not (split := jax.typeof(array).sharding).spec[1]:
+        return array
+    spec = jax.P(split.spec[0], None, *split.spec[2:])
+    if isinstance(array, jax.core.Tracer):
+        return jax.sharding.reshard(array, split.update(spec=spec))
+    return jax.device_put(array, array.sharding.update(spec=spec))  # type: ignore[attr-defined]
 
 
 def _chunk_count(cp_size: int) -> int:

@@ -74,6 +74,7 @@ _SAMPLE = {
     "fallback_rows": _COUNT,
     "zero_rows": _COUNT,
     "first_zero_row": _Nullable(_counts(2)),
+    "first_bad_row": _Nullable(_counts(2)),
     "inner_dummy_tokens": _COUNT,
     "first_inner_dummy": _Nullable(_COUNT),
     "max_expert": _integer(-(2**63)),

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrefit.core.errors import InputError, check_count
@@ -43,6 +44,19 @@ def check_rows(name: str, routes: np.ndarray, num_experts: int | None) -> None:
     """Names the first bad row of integers (..., K), and the rule that it breaks."""
     if routes.ndim == 0 or routes.shape[-1] == 0:
         raise InputError(f"{name}: expected shape (..., K) with K >= 1, found {routes.shape}.")
+    faults = row_faults(routes, num_experts)
+    bad = np.logical_or.reduce(list(faults.values()))
+    if bad.any():
+        at = first_index(bad)
+        rule = next(rule for rule, broken in faults.items() if broken[at])
+        raise InputError(
+            f"{name}{list(at) or ''}: expected {rule}, found {routes[at].tolist()} "
+            f"({bad.sum():,} of {bad.size:,} rows are bad)."
+        )
+
+
+def row_faults(routes: np.ndarray, num_experts: int | None) -> dict[str, np.ndarray]:
+    """For each rule, which rows of ``routes`` (..., K) break it."""
     ordered = np.sort(routes, axis=-1)
     low, high = ordered[..., 0], ordered[..., -1]
     faults = {
@@ -54,14 +68,7 @@ def check_rows(name: str, routes: np.ndarray, num_experts: int | None) -> None:
     }
     if num_experts is not None:
         faults[f"ids below the number of experts, {num_experts}"] = high >= int(num_experts)
-    bad = np.logical_or.reduce(list(faults.values()))
-    if bad.any():
-        at = first_index(bad)
-        rule = next(rule for rule, broken in faults.items() if broken[at])
-        raise InputError(
-            f"{name}{list(at) or ''}: expected {rule}, found {routes[at].tolist()} "
-            f"({bad.sum():,} of {bad.size:,} rows are bad)."
-        )
+    return faults
 
 
 def first_index(flags: np.ndarray) -> tuple[int, ...]:
@@ -105,6 +112,14 @@ def integers(name: str, value: Any, axes: str | None = None) -> np.ndarray:
             f"{name}: expected integers{shape}, found {array.dtype}{list(array.shape)}."
         )
     return array
+
+
+def numbers(name: str, value: Any) -> np.ndarray:
+    """``on_host``, as float64."""
+    array = on_host(name, value)
+    if not (array.dtype.kind in "iu" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise InputError(f"{name}: expected real numbers, found {array.dtype}.")
+    return array.astype(np.float64)
 
 
 def checked_mask(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:

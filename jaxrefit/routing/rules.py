@@ -25,6 +25,7 @@ class Trace:
         for record in self.of(journal.ROLLOUT):
             if _hash(self.references.setdefault(record["key"], record)) != _hash(record):
                 self._reused.add(record["key"])
+        self.layers = max((len(r["layer_digests"]) for r in self.references.values()), default=0)
         self._numbers = {r["payload_idx"]: r["layer_number"] for r in self.of(journal.ASSIGNMENT)}
 
     def of(self, event: str, stage: str | None = None) -> list[Record]:
@@ -150,6 +151,10 @@ def layers_agree(trace: Trace) -> Findings:
     for stage in trace.stages:
         records = trace.of(journal.ASSIGNMENT, stage)
         pairs = {(record["layer_number"], record["payload_idx"]): record for record in records}
+        for (_, index), record in pairs.items():
+            if 0 < trace.layers <= index:
+                message = f"routes were installed past the rollout's {trace.layers} layers."
+                yield TraceFinding(rule=6, **_place(record), payload_idx=index, message=message)
         for before, after in itertools.pairwise(sorted(pairs)):
             if before[0] == after[0] or before[1] >= after[1]:
                 message = (
@@ -215,12 +220,11 @@ def _positions(part: Record) -> np.ndarray:
 
 def nothing_missing(trace: Trace) -> Findings:
     """Rule 7."""
-    layers = max((len(r["layer_digests"]) for r in trace.references.values()), default=0)
     for stage in trace.stages:
         if not (records := trace.of(journal.ASSIGNMENT, stage)):
             continue
-        for first, names in _gaps({r["payload_idx"] for r in records}, layers):
-            message = f"no routes were assigned to payload_idx {names}, of {layers} layers."
+        for first, names in _gaps({r["payload_idx"] for r in records}, trace.layers):
+            message = f"no routes were assigned to payload_idx {names}, of {trace.layers} layers."
             yield TraceFinding(rule=7, stage=stage, **trace.layer(first), message=message)
         size = max(record["world_size"] for record in records)
         for first, names in _gaps({r["rank"] for r in records}, size):

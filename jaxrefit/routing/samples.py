@@ -1,6 +1,6 @@
 """From what a rollout captured to the routes (B, S, L, K) that travel to the trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxrefit.routing.rows import (
     checked_mask,
     fed_tokens,
     integers,
+    is_dummy,
     mask_of_lengths,
     route_dtype,
 )
@@ -44,6 +45,8 @@ def pad_routes(
     >>> pad_routes([[[[3, 2]]]], [3], width=4)[0, :, 0].tolist()
     [[3, 2], [-1, -1], [0, 1], [0, 1]]
     """
+    if not isinstance(captured, Iterable):
+        raise InputError(f"captured: expected the rows of each sample, found {captured!r:.100}.")
     samples = [integers(f"captured[{i}]", rows, "mLK") for i, rows in enumerate(captured)]
     if not samples:
         raise InputError("captured: expected the rows of at least one sample, found none.")
@@ -69,7 +72,7 @@ def join_turns(earlier: Any, later: Any, *, start: int = 0) -> np.ndarray:
 
     Args:
         earlier: The routes of the conversation so far, unpadded. They are kept, all but the last
-            token's dummy, which gives way to ``later``'s route for that token, or to -1.
+            token's and any dummies just before it, which give way to ``later``'s, or to -1.
         later: The new turn's routes, unpadded.
         start: The position of ``later``'s first row: 0 if the rollout read the conversation again.
 
@@ -88,7 +91,8 @@ def join_turns(earlier: Any, later: Any, *, start: int = 0) -> np.ndarray:
     check_rows("later", later, None)
     joined = np.full((end, *later.shape[1:]), FALLBACK, np.result_type(earlier, later, np.int8))
     joined[start:] = later
-    joined[: len(earlier[:-1])] = earlier[:-1]
+    kept = np.flatnonzero(~is_dummy(earlier[:-1]).all(axis=-1)).max(initial=-1) + 1
+    joined[:kept] = earlier[:kept]
     return joined
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrefit.routing.rows import first_index, is_dummy, is_fallback
+from jaxrefit.routing.rows import first_index, is_dummy, is_fallback, row_faults
 
 _PREVIEW = 16
 
@@ -42,6 +42,7 @@ def route_fields(routes: np.ndarray) -> dict[str, Any]:
     dummy = np.asarray(is_dummy(routes).all(axis=-1))
     inner = dummy & np.logical_or.accumulate(~dummy[::-1])[::-1]
     zero = np.asarray((routes == 0).all(axis=-1))
+    bad = np.logical_or.reduce(list(row_faults(routes, None).values())) & ~zero
     zero[-1:] &= routes.shape[-1] > 1  # For K = 1, that is the last token's dummy.
     return {
         "layer_digests": [_total(layer) for layer in digests],
@@ -49,6 +50,7 @@ def route_fields(routes: np.ndarray) -> dict[str, Any]:
         "fallback_rows": int(is_fallback(routes[:-1]).sum()),
         "zero_rows": int(zero.sum()),
         "first_zero_row": list(first_index(zero)) if zero.any() else None,
+        "first_bad_row": list(first_index(bad)) if bad.any() else None,
         "inner_dummy_tokens": int(inner.sum()),
         "first_inner_dummy": int(inner.argmax()) if inner.any() else None,
         "max_expert": int(routes.max()) if routes.size else -1,

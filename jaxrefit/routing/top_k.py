@@ -30,11 +30,11 @@ def replay_top_k(scores: jax.Array, k: int, routes: Any = None) -> tuple[jax.Arr
     shape = np.shape(scores)
     if not shape or check_count("k", k, 0) > shape[-1]:
         raise InputError(f"scores: expected shape (..., E) with E >= k = {k}, found {shape}.")
+    scores, experts = jnp.asarray(scores), shape[-1]
     if routes is None:
         values, indices = jax.lax.top_k(scores, k)
         return values, indices
 
-    scores, experts = jnp.asarray(scores), shape[-1]
     own = jax.lax.top_k(jax.lax.stop_gradient(scores), k)[1]
     ids = _placed_like(_widened(_checked(routes, scores, k), experts), own)
     repeats = (ids[..., :, None] == ids[..., None, :]).sum(axis=-1) > 1
@@ -42,7 +42,9 @@ def replay_top_k(scores: jax.Array, k: int, routes: Any = None) -> tuple[jax.Arr
     fallback = (ids == FALLBACK).all(axis=-1, keepdims=True)
     indices = jnp.where(sound, ids, own)  # Before the gather, which would wrap -1 around.
     values = jnp.take_along_axis(scores, indices, axis=-1, mode="promise_in_bounds")
-    return jnp.where(sound | fallback, values, jnp.nan), indices
+    # 0 / 0, because XLA on CPU may fold a constant NaN away when a softmax follows.
+    good = (sound | fallback).astype(values.dtype)
+    return values * (good / good), indices
 
 
 def _checked(routes: Any, scores: jax.Array, k: int) -> Any:

@@ -39,15 +39,24 @@ class _Stage:
         """Whose tokens ``rows`` rows are, or None if that cannot be told."""
         fetched = self.file.latest_fetch.get(journal.FETCH_STAGE_OF.get(self.name, self.name))
         identity = self.identity if identity is None else packing.checked_identity(identity)
-        if keys is not None:
-            keys = checked_keys(keys, len(fetched.keys) if fetched and identity is None else None)
+        keys = None if keys is None else checked_keys(keys)
         if fetched is not None:
             keys = fetched.keys if keys is None else keys
-            identity = packing.token_identity(fetched.mask) if identity is None else identity
+            if identity is None:
+                identity = packing.token_identity(_masks_of(keys, fetched))
         if keys is None or identity is None or identity.size != 3 * rows:
             return None
         identity = identity.reshape(rows, 3)
         return None if (identity[identity[:, 2] != 0, 0] >= len(keys)).any() else (keys, identity)
+
+
+def _masks_of(keys: list[str], fetched: journal.Fetched) -> np.ndarray:
+    """A microbatch or a shuffle finds its masks by key. Other keys rename the whole fetch."""
+    rows = {key: row for row, key in enumerate(fetched.keys)}
+    if keys != fetched.keys and rows.keys() >= set(keys):
+        return fetched.mask[[rows[key] for key in keys]]
+    checked_keys(keys, len(fetched.keys))
+    return fetched.mask
 
 
 _STAGE: contextvars.ContextVar[_Stage | None] = contextvars.ContextVar("stage", default=None)
@@ -96,7 +105,8 @@ def trace_cp_routed_experts(
     if stage.microbatches > journal.limit("R3_TRACE_MICROBATCHES"):
         return
     if (count := cp_token_identity_verified_count) is not None:
-        count = check_count("cp_token_identity_verified_count", count, 0)
+        name = "cp_token_identity_verified_count"
+        count = check_count(name, integers(name, count, "").item(), 0)
     fields = {
         "microbatch_idx": stage.microbatches,
         "cp_rank": int(cp_rank),
@@ -123,7 +133,8 @@ def trace_router_replay_assignment(
         layer_number: The model's layer, from 1.
         payload_idx: Its place on the L axis, from 0.
         replay_tensor: The routes.
-        keys: The samples' names. By default, those of the stage's latest fetch.
+        keys: The samples' names, for a microbatch or a shuffle of the stage's latest fetch. By
+            default, all of that fetch.
         token_identity: The (sample, position, valid) of each row. By default, that of the stage's
             latest context-parallel call, or else the fetched (B, S) in C order.
     """
@@ -180,7 +191,7 @@ def trace_router_replay_forward_verify(
     layer_number = check_count("layer_number", layer_number, 1)
     expected, actual = _rows("expected", expected), integers("actual", actual)
     if scores_shape is not None:
-        scores_shape = [check_count("scores_shape", size, 0) for size in scores_shape]
+        scores_shape = integers("scores_shape", scores_shape, "n").tolist()
     mismatch = _mismatch(expected, actual, stage.owners.get(layer_number))
     fields = {
         "action": check_name("action", action),
@@ -226,7 +237,9 @@ def trace_replay(
     if _traced_stage() is None:
         return
     routes = integers("routes", routes, "BSLK")
-    numbers = range(1, routes.shape[2] + 1) if layer_numbers is None else layer_numbers
+    numbers = list(range(1, routes.shape[2] + 1))
+    if layer_numbers is not None:
+        numbers = integers("layer_numbers", layer_numbers, "L").tolist()
     if len(numbers) != routes.shape[2]:
         raise InputError(f"layer_numbers: expected L = {routes.shape[2]}, found {len(numbers)}.")
     used = _whole(used, routes) if used is not None and r3_trace_verify_forward_enabled() else None

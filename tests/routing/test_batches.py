@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,6 +6,7 @@ from hypothesis import strategies as st
 
 import jaxrefit as jr
 from jaxrefit import routing
+from tests import support
 from tests.routing.moe import random_routes, random_tokens
 
 DUMMY, MISSING = [0, 1], [-1, -1]
@@ -131,6 +133,10 @@ REFUSALS = {
     "a rise from 0": lambda: routing.cp_shard(ROUTES, cp_rank=0, cp_size=2, offsets=[0, 4]),
     "trainer: expected shape": lambda: routing.compare_routes(ROUTES, ROUTES[:, 1:]),
     "found none": lambda: routing.compare_routes(0 * ROUTES - 1, ROUTES),
+    "rows of each sample": lambda: routing.pad_routes(None, [1]),
+    "real numbers": lambda: routing.compare_routes(
+        ROUTES, ROUTES, rollout_logprobs=["a"], trainer_logprobs=[0]
+    ),
     "both, or neither": lambda: routing.compare_routes(ROUTES, ROUTES, rollout_logprobs=[0.0]),
 }
 
@@ -139,3 +145,18 @@ REFUSALS = {
 def test_bad_input_is_refused(message):
     with pytest.raises(jr.RefitError, match=message):
         REFUSALS[message]()
+
+
+def test_a_trailing_run_of_dummies_gives_way_to_the_next_turn():
+    joined = routing.join_turns(layer([7, 6], DUMMY, DUMMY), layer([3, 2], DUMMY), start=2)
+    assert joined[:, 0].tolist() == [[7, 6], [-1, -1], [3, 2], DUMMY]
+
+
+def test_an_array_that_explicit_axes_split_along_t_takes_the_same_cut():
+    def cut(array):
+        return routing.cp_shard(array, cp_rank=0, cp_size=2)
+
+    slots = np.arange(16).reshape(2, 8)
+    split = jax.device_put(slots, support.sharding((2, 2), "x", "y"))
+    for found in (cut(split), jax.jit(cut)(split), cut(jax.device_put(slots))):
+        np.testing.assert_array_equal(found, slots[:, [0, 1, 6, 7]])

@@ -198,8 +198,9 @@ def test_an_empty_directory_fails_and_bad_usage_exits_with_2(check, tmp_path):
     for arguments in ([], [str(tmp_path / "absent")], [str(tmp_path), "--max-fallback", "nan"]):
         with pytest.raises(SystemExit, match="2"):
             main(["check-trace", *arguments])
-    with pytest.raises(jr.RefitError, match="directory"):
-        routing.check_trace(tmp_path / "absent")
+    for directory in (tmp_path / "absent", "", "x" * 5000):
+        with pytest.raises(jr.RefitError, match="directory"):
+            routing.check_trace(directory)
 
 
 @pytest.mark.parametrize(
@@ -269,3 +270,29 @@ def test_no_damaged_field_ends_in_a_traceback(tmp_path):
         assert str(routing.check_trace(tmp_path)).count("fallback share") == 1
 
     damage()
+
+
+@pytest.mark.parametrize("row", [[5, 5], [3, -1], [-2, -3]])
+def test_a_route_that_no_router_can_replay_fails(check, row):
+    routes = sound_routes()
+    routes[1, 5, 2] = row
+    runs.run(routes)
+    (line,) = check().splitlines()
+    assert line.startswith("  rule 10, key 's1', layer 3, payload_idx 2, token 5")
+
+
+def test_a_layer_that_the_rollout_lacks_fails(check):
+    runs.run(install=lambda x: x[:, :, [0, 1, 2, 0]])
+    (line,) = check().splitlines()
+    assert line.startswith("  rule 6, stage 'train', layer 4, payload_idx 3")
+
+
+@pytest.mark.parametrize(("named", "passes"), [([[2], [1, 0]], True), ([[2], [0, 1]], False)])
+def test_microbatches_are_traced_by_their_keys(check, named, passes):
+    routes = sound_routes()
+    routing.trace_rollout_payload(keys=KEYS, data=batch(routes))
+    routing.trace_tq_fetch_payload(stage="train", keys=KEYS, data=batch(routes))
+    with routing.r3_trace_stage("train"):
+        for rows, names in zip([[2], [1, 0]], named, strict=True):
+            routing.trace_replay(routes=routes[rows], keys=[KEYS[i] for i in names], backward=True)
+    assert (check("--train-only") is None) is passes

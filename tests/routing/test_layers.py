@@ -143,6 +143,7 @@ def test_a_top_k_adds_nothing_to_the_weights(tmp_path):
     plain, graph = {"embed": model.embed.get_value(), "layers": layers}, nnx.graphdef(model)
     with replay_routes(model, ROUTES):
         report = jr.Publisher(tmp_path).publish(model)
+        jax.eval_shape(lambda model: model(TOKENS), model)
     assert report.total == sum(x.size for x in jax.tree.leaves(plain))
     with pytest.raises(ZeroDivisionError), replay_routes(model, ROUTES), record_routes(model):
         _ = 1 / 0
@@ -198,3 +199,16 @@ def test_a_recording_covers_one_finished_pass():
         with pytest.raises(jr.RefitError, match="already inside"), record_routes(top_k):
             pass
     assert recording.routes.tolist() == [[0]]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.checkpoint])
+def test_a_cached_function_cannot_skip_the_routes_unnoticed(transform):
+    top_k, scores, routes = TopK(1), np.arange(8.0), np.array([[3]])
+    closure = transform(lambda scores: top_k(scores))
+    pure = transform(lambda top_k, scores: top_k(scores))
+    closure(scores)
+    with pytest.raises(jr.RefitError, match="never took"), replay_routes(top_k, routes):
+        assert closure(scores)[1] == 7
+    for expert in (3, 4):  # The second comes from the cache too.
+        with replay_routes(top_k, np.array([[expert]])):
+            assert pure(top_k, scores)[1] == expert

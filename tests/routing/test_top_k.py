@@ -88,3 +88,14 @@ def test_validation_needs_a_signed_dtype_and_a_concrete_array():
 def test_the_dtype_is_the_narrowest():
     counts = (1, 128, 129, 32_768, 32_769, None)
     assert [route_dtype(count).itemsize for count in counts] == [1, 1, 2, 2, 4, 2]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_nan_of_a_bad_row_survives_a_compiled_router(dtype):
+    @jax.jit
+    def gates(x, weights, routes):
+        return jax.nn.softmax(replay_top_k(x @ weights, 2, routes)[0])
+
+    routes = np.tile(np.array([[8, 9], [3, 2], [1, 1], [-1, -1]], np.int8), (2, 1, 1))
+    found = np.array(gates(np.ones((2, 4, 16), dtype), np.ones((16, 8), dtype), routes), float)
+    np.testing.assert_array_equal(found[..., 0], [[np.nan, 0.5, np.nan, 0.5]] * 2)
