@@ -10,7 +10,7 @@ from jaxrefit.core.errors import InputError, check_count
 from jaxrefit.multimodal.packed import PackedTensor, join, positions
 from jaxrefit.multimodal.pixels import Pixels
 from jaxrefit.multimodal.samples import MEDIA_KEYS, Batch, check_batch, entries, integers, token_row
-from jaxrefit.multimodal.sources import named
+from jaxrefit.multimodal.sources import named, on_host
 
 
 def pack_batch(
@@ -140,7 +140,7 @@ def _columns(data: Batch) -> dict[str, Any]:
             continue
         if key in MEDIA_KEYS or hasattr(value, "tensors"):
             arrays = [
-                entry if entry is None or isinstance(entry, jax.Array) else np.asarray(entry)
+                entry if entry is None or isinstance(entry, jax.Array) else on_host(key, entry)
                 for entry in entries(data, key)
             ]
             columns[key] = PackedTensor(arrays, getattr(value, "dim_to_pack", 0))
@@ -149,7 +149,7 @@ def _columns(data: Batch) -> dict[str, Any]:
         elif isinstance(value, list | tuple):
             columns[key] = list(value)
         elif getattr(value, "ndim", 0):
-            columns[key] = np.asarray(value)
+            columns[key] = on_host(key, value)
         else:
             raise InputError(f"{key}: expected an entry for each sample, found {value!r:.100}.")
     shapes = columns["input_ids"].shape, columns["input_lengths"].shape

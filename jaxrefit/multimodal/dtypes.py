@@ -8,7 +8,7 @@ import numpy as np
 from jaxrefit.core import bits
 from jaxrefit.core.errors import InputError
 
-_TORCH_ALIASES = {
+_ALIASES = {  # Torch's, and the name of JAX's and NumPy's bool.
     "float": "float32",
     "half": "float16",
     "double": "float64",
@@ -17,6 +17,7 @@ _TORCH_ALIASES = {
     "long": "int64",
     "cfloat": "complex64",
     "cdouble": "complex128",
+    "bool_": "bool",
 }
 
 
@@ -39,7 +40,7 @@ def resolve_dtype(val: Any) -> np.dtype:
         name = re.sub(r"^(torch|jnp|jax\.numpy|np|numpy)\.", "", val)
     elif (type(val).__module__, type(val).__name__) == ("torch", "dtype"):
         name = str(val).removeprefix("torch.")
-    dtype = bits.DTYPES.get(_TORCH_ALIASES.get(name or "", name or ""))
+    dtype = bits.DTYPES.get(_ALIASES.get(name or "", name or ""))
     if dtype is None:
         raise InputError(
             "dtype: expected a numeric or bool dtype, or its name, such as 'bfloat16' or "

@@ -135,6 +135,8 @@ def family_of(processor: Settings, model: Settings) -> str | None:
         return _FAMILY_OF_NAME.get(str(model_type).replace("_", ""))
     if processor.get("image_mean") is None or processor.get("size", "max_pixels") is None:
         return None
+    if processor.get("crop_pct") is not None:  # ConvNeXt's rule, under ViT's or CLIP's fields.
+        return None
     for field, family in (
         ("max_image_size", "idefics3"),
         ("temporal_patch_size", "qwen2_vl"),

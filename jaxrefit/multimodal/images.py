@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrefit.core.errors import CorruptError, InputError, RefitError
-from jaxrefit.multimodal.sources import check_pixels, is_file, opened, require
+from jaxrefit.multimodal.sources import check_pixels, is_file, on_host, opened, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -33,7 +33,13 @@ def load_image(source: Any, alpha: str, max_pixels: int) -> "Image":
         with _decoding():
             return _to_rgb(source, alpha, max_pixels)
     if hasattr(source, "__array__"):
-        return _to_rgb(_from_array(source, max_pixels), alpha, max_pixels)
+        array = on_host("pixels", source)
+        if array.dtype.kind == "u" and array.itemsize == 2 and 0 < array.max(initial=0) < 256:
+            raise InputError(
+                f"expected 16-bit levels in a uint16 array, found none above {array.max()}, "
+                "which would all be black. Convert it to uint8."
+            )
+        return _to_rgb(_from_array(array, max_pixels), alpha, max_pixels)
     raise InputError(
         f"expected a path, bytes, an open file, a PIL image or an array, "
         f"found {type(source).__name__}."
@@ -80,6 +86,8 @@ def _to_rgb(image: "Image", alpha: str, max_pixels: int) -> "Image":
     if image.format == "EPS":
         raise InputError("expected pixels, found PostScript, which is a program. Render it first.")
     image.load()
+    if image.format == "PPM" and image.mode == "I":  # Pillow widens a 16-bit PGM to 32 bits.
+        image = image.convert("I;16")
     if image.getexif().get(_ORIENTATION, 1) != 1:
         image = require("PIL.ImageOps", "Pillow").exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255.
@@ -93,9 +101,8 @@ def _to_rgb(image: "Image", alpha: str, max_pixels: int) -> "Image":
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _from_array(source: Any, max_pixels: int) -> "Image":
+def _from_array(array: np.ndarray, max_pixels: int) -> "Image":
     """From ``[H, W]``, ``[H, W, C]`` or ``[C, H, W]``; where both could be meant, the second."""
-    array = np.asarray(source)
     if array.ndim == 2:
         array = array[..., None]
     elif array.ndim == 3 and array.shape[2] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxrefit.core.bits import Array
 from jaxrefit.core.errors import InputError
+from jaxrefit.multimodal.sources import on_host
 
 
 class SampleIndexError(InputError, IndexError):
@@ -48,7 +49,7 @@ class PackedTensor:
 
     def __getitem__(self, index: Any) -> Any:
         """One sample's array for an integer, and otherwise ``slice``."""
-        if isinstance(index, slice) or np.ndim(index):
+        if isinstance(index, slice) or on_host("index", index).ndim:
             return self.slice(index)
         return self.tensors[position(index, len(self))]
 
@@ -137,7 +138,7 @@ def _kind(dtype: Any) -> str:
 
 def position(index: Any, length: int) -> int:
     """One index into ``length`` samples, counted from the start."""
-    value = np.asarray(index)
+    value = on_host("index", index)
     if value.ndim or value.dtype.kind not in "iu" or not -length <= int(value) < length:
         raise SampleIndexError(
             f"index: expected an integer below {length}, the number of samples, found {index!r}."
@@ -148,8 +149,11 @@ def position(index: Any, length: int) -> int:
 def positions(indices: Any, length: int) -> list[int]:
     """The samples that a slice, a boolean mask or a list of indices chooses."""
     if isinstance(indices, slice):
-        return list(range(length)[indices])
-    values = np.asarray(indices)
+        try:
+            return list(range(length)[indices])
+        except (TypeError, ValueError) as error:
+            raise InputError(f"indices: expected a slice of integers, found: {error}.") from None
+    values = on_host("indices", indices)
     if values.ndim != 1 or (values.dtype == bool and len(values) != length):
         raise InputError(
             f"indices: expected a slice, a list of indices or a mask of {length} bools, "

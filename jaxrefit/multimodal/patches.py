@@ -27,8 +27,8 @@ from jaxrefit.multimodal.config import (
 from jaxrefit.multimodal.dtypes import resolve_dtype
 from jaxrefit.multimodal.grid import grids_of, merge_size, round_up, token_counts
 from jaxrefit.multimodal.pixels import Geometry, level_table, resize_images, resize_videos
-from jaxrefit.multimodal.samples import check_media
-from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, named
+from jaxrefit.multimodal.samples import check_media, video_frames
+from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, named, on_host
 from jaxrefit.multimodal.videos import Folder
 
 _SMALLEST_BUCKET = 256
@@ -65,8 +65,9 @@ def patchify(
     ``sharding`` is that of the ``[1, bucket, features]`` result; a mesh splits the patches over
     all its axes. Each shard gets a whole number of tokens' patches.
     """
-    imgs, sizes, num_frames = check_media(imgs, imgs_sizes, num_frames)
-    pixels, sizes = np.asarray(imgs), np.asarray(sizes, np.int32)
+    media = check_media(imgs, imgs_sizes, num_frames)
+    pixels, sizes = on_host("imgs", media[0]), np.asarray(media[1], np.int32)
+    num_frames = video_frames(media)
     if pixels.shape[1] != 3 or not (
         pixels.dtype == np.uint8 or jnp.issubdtype(pixels.dtype, jnp.floating)
     ):

@@ -19,7 +19,7 @@ from jaxrefit.multimodal.config import (
 from jaxrefit.multimodal.grid import for_request, token_counts
 from jaxrefit.multimodal.images import load_image
 from jaxrefit.multimodal.resize import Plan, plan_frames, plan_image, resize
-from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, named
+from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, is_file, named, on_host
 from jaxrefit.multimodal.videos import Clip, Folder, load_video
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def resize_images(
 ) -> tuple[list[np.ndarray], Geometry]:
     """Each image or tile as ``[3, H, W]``: uint8 grey levels, or else normalized float32."""
     check_count("max_pixels", max_pixels, 1)
-    sources = _as_list(images, ndim=4)
+    sources = _as_list("images", images, ndim=4)
     config = for_request(config, len(sources))
 
     def load(source: Any) -> tuple[list[np.ndarray], Size]:
@@ -142,7 +142,7 @@ def resize_videos(
 
         return load_video(source, config, shrink, frame_root, max_pixels)
 
-    clips = _each("videos", load, _as_list(videos, ndim=5), workers)
+    clips = _each("videos", load, _as_list("videos", videos, ndim=5), workers)
     frames = [frame for clip in clips for frame in clip.frames]
     sizes, num_frames = _sizes(frames), np.array([len(clip.frames) for clip in clips], np.int32)
     return frames, Geometry(
@@ -181,12 +181,20 @@ def _check_normalize(config: ImageProcessingConfig, normalize: bool) -> ImagePro
     return config
 
 
-def _as_list(sources: Any, ndim: int) -> list[Any]:
+def _as_list(name: str, sources: Any, ndim: int) -> list[Any]:
     """The items of a list, an iterator or an array of ``ndim`` axes; anything else is one item."""
     if getattr(sources, "ndim", None) == ndim:
-        return list(np.asarray(sources))
-    is_iterator = hasattr(sources, "__next__") and not hasattr(sources, "read")
-    return list(sources) if is_iterator or isinstance(sources, list | tuple) else [sources]
+        return list(on_host(name, sources))
+    if not hasattr(sources, "__next__") or hasattr(sources, "read"):
+        return list(sources) if isinstance(sources, list | tuple) else [sources]
+    items = list(sources)
+    changeable = [id(item) for item in items if not is_file(item)]
+    if len(set(changeable)) < len(changeable):  # By now it holds only its last content.
+        raise InputError(
+            f"{name}: expected a new object at each step of the iterator, found one twice, as "
+            "from ImageSequence.Iterator or a reused buffer. Pass [x.copy() for x in iterator]."
+        )
+    return items
 
 
 def _each(name: str, load: Callable[[Any], T], sources: list[Any], workers: int | None) -> list[T]:

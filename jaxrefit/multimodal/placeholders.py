@@ -11,11 +11,13 @@ from jaxrefit.multimodal.grid import token_counts
 from jaxrefit.multimodal.samples import (
     Batch,
     Media,
-    check_batch,
+    batch_size,
+    count_of,
     integers,
     sample_tokens,
     sample_vision_tensors,
     token_row,
+    video_frames,
 )
 from jaxrefit.multimodal.sources import named
 
@@ -66,12 +68,11 @@ def check_placeholders(
     hold them after the prompt, or ``completions``, each sample's ids, if they are still apart.
     ``video_token_id`` is for a model that gives videos a placeholder of their own.
     """
-    check_batch(data, "input_ids")
-    size = len(data["input_ids"])
+    size = batch_size(data)
     ends = None if prompt_lengths is None else integers("prompt_lengths", prompt_lengths)
     if ends is not None and (ends.shape != (size,) or (ends < 0).any()):
         raise InputError(f"prompt_lengths: expected {size} lengths, found {ends.tolist()}.")
-    if completions is not None and len(completions) != size:
+    if completions is not None and count_of("completions", completions) != size:
         raise InputError(f"completions: expected {size}, one a sample, found {len(completions)}.")
     for index in range(size):
         ids = sample_tokens(data, index)
@@ -98,9 +99,9 @@ def check_sample(
     if video_token_id is not None:
         video_id = check_count("video_token_id", video_token_id, 0)
     spans: dict[int, list[int]] = {image_id: [], video_id: []}
-    _, sizes, num_frames = media
-    if sizes is not None:
+    if (sizes := media[1]) is not None:
         with named(f"sample {index}"):
+            num_frames = video_frames(media)
             counts = token_counts(np.asarray(sizes), num_frames, config)
         for item, count in enumerate(counts):
             is_video = num_frames is not None and num_frames[item] > 1

@@ -94,6 +94,8 @@ def build_image_preprocessing_config(
 
 
 def _read(image_processor: Any, model_config: Any) -> tuple[Settings, Settings]:
+    if image_processor is None:  # It would read as a file that leaves every setting out.
+        raise InputError("image_processor: expected a processor, a dict or a path, found None.")
     files = "preprocessor_config.json", "processor_config.json"
     processor = read_settings("image_processor", image_processor, *files)
     if processor.get("image_processor") is not None:  # A whole processor, with its tokenizer.

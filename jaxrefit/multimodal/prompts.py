@@ -13,6 +13,7 @@ from jaxrefit.multimodal.samples import (
     check_media,
     sample_tokens,
     sample_vision_tensors,
+    video_frames,
 )
 from jaxrefit.multimodal.sources import named
 
@@ -40,11 +41,17 @@ def build_prompt_and_multimodal_data(
         raise InputError(
             f"expected both image_token_id and config, to check placeholders, found no {missing}."
         )
-    if not callable(supports_modality):
-        raise InputError(f"supports_modality: expected a function, found {supports_modality!r}.")
+    for name, value in ("supports_modality", supports_modality), ("sample_tensors", sample_tensors):
+        if not callable(value):
+            raise InputError(f"{name}: expected a function, found {value!r}.")
     prompt = sample_tokens(data, index)
     index = position(index, len(data["input_ids"]))
     media, payload = sample_tensors(data, index), None
+    if not isinstance(media, tuple | list) or len(media) != 3:
+        raise InputError(
+            f"sample_tensors: expected it to return (imgs, imgs_sizes, num_frames), "
+            f"found {media!r:.100}."
+        )
     if any(part is not None for part in media):
         with named(f"sample {index}"):
             media = check_media(*media)
@@ -55,9 +62,9 @@ def build_prompt_and_multimodal_data(
 
 
 def _payload(media: Media, supports_modality: Callable[[str], bool]) -> dict[str, Any]:
-    imgs, sizes, num_frames = media
+    imgs, sizes, _ = media
     modality, arrays = "image", {"imgs": imgs, "imgs_sizes": sizes}
-    if num_frames is not None and (num_frames > 1).any():
+    if (num_frames := video_frames(media)) is not None:
         modality, arrays["num_frames"] = "video", num_frames
     if not supports_modality(modality):
         raise InputError(

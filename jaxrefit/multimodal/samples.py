@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrefit.core.errors import InputError
 from jaxrefit.multimodal.packed import position
-from jaxrefit.multimodal.sources import named
+from jaxrefit.multimodal.sources import named, on_host
 
 Batch = Mapping[str, Any]
 Media = tuple[Any, Any, np.ndarray | None]  # imgs, imgs_sizes, num_frames
@@ -25,8 +25,8 @@ def sample_vision_tensors(data: Batch, index: int) -> Media:
     columns = {key: entries(data, key) for key in MEDIA_KEYS if data.get(key) is not None}
     _check_paired("data", list(columns))
     lengths = {key: len(column) for key, column in columns.items()}
-    if "input_ids" in data:
-        lengths["input_ids"] = len(data["input_ids"])
+    if data.get("input_ids") is not None:
+        lengths["input_ids"] = batch_size(data)
     if len(set(lengths.values())) > 1:
         raise InputError(f"data: expected one entry a sample under each key, found {lengths}.")
     if lengths:
@@ -41,15 +41,13 @@ def sample_vision_tensors(data: Batch, index: int) -> Media:
 
 
 def check_media(imgs: Any, sizes: Any, num_frames: Any) -> Media:
-    """The three with their full ranks, if they describe the same N images or frames."""
-    if isinstance(imgs, jax.core.Tracer):
-        raise InputError("imgs: expected an array, found a tracer. Call jaxrefit outside jax.jit.")
+    """The three with their full ranks, if there is a size for each image or frame."""
     if getattr(imgs, "ndim", None) not in (3, 4):
         found = list(imgs.shape) if hasattr(imgs, "shape") else type(imgs).__name__
         raise InputError(f"imgs: expected pixels of [N, C, H, W] or [C, H, W], found {found}.")
     imgs = imgs[None] if imgs.ndim == 3 else imgs
-    on_host = integers("imgs_sizes", sizes)
-    sizes = sizes if hasattr(sizes, "shape") else on_host
+    checked = integers("imgs_sizes", sizes)
+    sizes = sizes if hasattr(sizes, "shape") else checked
     sizes = sizes[None] if sizes.ndim == 1 else sizes
     if tuple(sizes.shape) != (len(imgs), 2):
         raise InputError(
@@ -59,20 +57,42 @@ def check_media(imgs: Any, sizes: Any, num_frames: Any) -> Media:
     if num_frames is None:
         return imgs, sizes, None
     counts = integers("num_frames", num_frames).reshape(-1)
-    if (counts < 1).any() or sum(counts.tolist()) != len(imgs):
+    if ((counts < 0) | (counts != counts.astype(np.int32))).any():
+        raise InputError(f"num_frames: expected counts of frames, found {counts.tolist()}.")
+    return imgs, sizes, counts.astype(np.int32)
+
+
+def video_frames(media: Media) -> np.ndarray | None:
+    """``num_frames`` if there is a video. Otherwise a count may stand for an image's many tiles."""
+    imgs, _, counts = media
+    if counts is None or not (counts > 1).any():
+        return None
+    if not counts.all() or sum(counts.tolist()) != len(imgs):
         raise InputError(
             f"num_frames: expected positive counts that sum to {len(imgs)}, the number of images "
             f"and frames, found {counts.tolist()}."
         )
-    return imgs, sizes, counts.astype(np.int32)
+    return counts
+
+
+def batch_size(data: Batch) -> int:
+    check_batch(data, "input_ids")
+    return count_of("input_ids", data["input_ids"])
+
+
+def count_of(name: str, value: Any) -> int:
+    try:
+        return len(value)
+    except TypeError:
+        raise InputError(f"{name}: expected a row a sample, found {value!r:.100}.") from None
 
 
 def sample_tokens(data: Batch, index: int) -> np.ndarray:
     """One row of ``input_ids``, without its padding."""
     check_batch(data, "input_ids", "input_lengths")
     ids, lengths = data["input_ids"], integers("input_lengths", data["input_lengths"])
-    ids = np.asarray(ids) if isinstance(ids, jax.Array) else ids  # JAX caches the host copy.
-    if getattr(ids, "ndim", 2) != 2 or lengths.shape != (len(ids),):
+    ids = on_host("input_ids", ids) if isinstance(ids, jax.Array) else ids  # JAX caches the copy.
+    if getattr(ids, "ndim", 2) != 2 or lengths.shape != (batch_size(data),):
         raise InputError(
             "data: expected input_ids of [B, S] and input_lengths of [B], found "
             f"{list(getattr(ids, 'shape', [len(ids)]))} and {list(lengths.shape)}."
@@ -97,10 +117,7 @@ def token_row(name: str, ids: Any) -> np.ndarray:
 
 def integers(name: str, value: Any) -> np.ndarray:
     """``value`` on the host, if it holds nothing but integers."""
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name}: expected an array of integers, found: {error}") from None
+    array = on_host(name, value)
     if array.size and array.dtype.kind not in "iu":
         raise InputError(f"{name}: expected integers, found {array.dtype}.")
     return array if array.size else array.astype(np.int32)

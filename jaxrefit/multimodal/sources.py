@@ -10,6 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
+import jax
+import numpy as np
+
 from jaxrefit.core.errors import InputError, RefitError, check_count
 from jaxrefit.multimodal.config import Size
 
@@ -41,6 +44,16 @@ def check_pixels(size: Size, max_pixels: int, when: str = "in the source") -> No
             f"expected 1 to {max_pixels:,} pixels {when}, found {size[0]} x {size[1]}. "
             "Use another image, or raise max_pixels."
         )
+
+
+def on_host(name: str, value: Any) -> np.ndarray:
+    """``np.asarray``, with an error that says which argument has no such form."""
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(f"{name}: expected an array, found a tracer. Make this call outside jit.")
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name}: expected an array that NumPy can hold, found: {error}") from None
 
 
 def is_file(source: object) -> bool:

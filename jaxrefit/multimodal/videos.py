@@ -11,7 +11,7 @@ import numpy as np
 from jaxrefit.core.errors import CorruptError, InputError
 from jaxrefit.multimodal.config import VideoProcessingConfig, is_finite
 from jaxrefit.multimodal.images import load_image
-from jaxrefit.multimodal.sources import check_pixels, is_file, named, opened, require
+from jaxrefit.multimodal.sources import check_pixels, is_file, named, on_host, opened, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,7 +51,7 @@ def load_video(
         if not len(source):
             raise InputError("expected at least one frame, found none.")
         indices, fps = frame_indices(len(source), config), 1.0
-        frames = source if isinstance(source, list | tuple) else np.asarray(source)
+        frames = source if isinstance(source, list | tuple) else on_host("frames", source)
         chosen = [frames[index] for index in indices]
     else:
         raise InputError(

@@ -96,6 +96,19 @@ def test_single_images_gain_an_axis_and_counts_are_flat_int32():
     assert (frames.shape, frames.dtype) == ((1,), np.int32)
 
 
+def test_frame_counts_must_sum_to_n_only_for_a_video():
+    tiles = {"pixel_values": [np.ones((2, 3, 8, 8))], "imgs_sizes": [np.full((2, 2), 8)]}
+    data = {**mm.pack_batch([[IMAGE] * 2]), **tiles}
+    _, payload = build({**data, "num_frames": [[1]]}, 0, image_token_id=IMAGE, config=GRID)
+    assert "image" in payload
+    data["num_frames"] = [[3]]
+    assert mm.sample_vision_tensors(data, 0)[2].tolist() == [3]
+    with pytest.raises(jr.RefitError, match="sum to 2"):
+        mm.check_placeholders(data, image_token_id=IMAGE, config=GRID)
+    with pytest.raises(jr.RefitError, match="sum to 2"):
+        mm.patchify(tiles["pixel_values"][0], tiles["imgs_sizes"][0], GRID, num_frames=[3])
+
+
 def test_the_engine_is_asked_only_about_media_that_is_there(mixed):
     asked = []
     assert build(mixed[0], 0, supports_modality=asked.append) == ([0], None)
@@ -175,6 +188,13 @@ TEXT = {"input_ids": A, "input_lengths": np.array([3, 3])}
         (lambda: mm.pack_batch(None), "prompts"),
         (lambda: build(TEXT, 0, supports_modality=True), "a function"),
         (lambda: build(TEXT, 2), "below 2"),
+        (lambda: build(TEXT, 0, sample_tensors=None), "a function"),
+        (lambda: build(TEXT, 0, sample_tensors=lambda data, index: None), "to return"),
+        (lambda: build({**TEXT, "input_ids": 3}, 0), "a row a sample"),
+        (lambda: mm.slice_batch(TEXT, [[0], [0, 1]]), "indices"),
+        (lambda: mm.slice_batch(TEXT, slice(0.5)), "indices"),
+        (lambda: jax.eval_shape(lambda x: mm.prepare_images(x, GRID), A), "tracer"),
+        (lambda: mm.build_image_preprocessing_config(None, family="vit", patch_dim=16), "None"),
         (lambda: build(TEXT, 0, image_token_id=IMAGE), "no config"),
         (lambda: build(TEXT, 0, config=GRID), "no image_token_id"),
     ],

@@ -8,7 +8,7 @@ import zlib
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageSequence
 
 import jaxrefit as jr
 from jaxrefit import multimodal as mm
@@ -47,7 +47,9 @@ def test_paths_open_files_iterators_and_jax_arrays(tmp_path):
     path.write_bytes(encoded(PIXELS))
     with path.open("rb") as file, Image.open(path) as lazy:
         sources = [path, str(path), file, file, lazy, lazy, jnp.asarray(PIXELS)]
-        pixels = mm.prepare_images(iter(sources), RAW, normalize=False, workers=4).pixel_values
+        pixels = mm.prepare_images(sources, RAW, normalize=False, workers=4).pixel_values
+        again = mm.prepare_images(iter([path, path, lazy]), RAW, normalize=False).pixel_values
+    np.testing.assert_array_equal(again, pixels[:3])
     np.testing.assert_array_equal(pixels, [PIXELS.transpose(2, 0, 1)] * 7)
 
 
@@ -169,3 +171,18 @@ def test_a_missing_extra_says_how_to_install_it(module, package, monkeypatch):
 def test_importing_loads_no_extra():
     code = "import sys, jaxrefit.multimodal; assert not {'PIL', 'av', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
+
+
+def test_an_iterator_that_reuses_one_image_is_refused():
+    frames = [Image.new("L", (4, 4), level) for level in (0, 99)]
+    gif = encoded(frames[0], "GIF", save_all=True, append_images=frames[1:])
+    with Image.open(io.BytesIO(gif)) as image, pytest.raises(jr.RefitError, match="twice"):
+        mm.prepare_images(ImageSequence.Iterator(image), RAW)
+
+
+def test_sixteen_bits_are_never_taken_for_eight_nor_eight_for_sixteen():
+    for level in (200, 40000):
+        pgm = encoded(np.full((2, 2), level, np.uint16), "PPM")
+        assert (decoded(pgm) == level >> 8).all()
+    with pytest.raises(jr.RefitError, match="all be black"):
+        decoded(PIXELS.astype(np.uint16))

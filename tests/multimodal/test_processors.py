@@ -189,3 +189,9 @@ def test_the_video_config_reads_the_generation_config():
     ]:
         with pytest.raises(jr.RefitError, match=message):
             call()
+
+
+def test_convnexts_settings_are_not_taken_for_vits():
+    settings = {"size": 224, "crop_pct": 0.875, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    with pytest.raises(jr.RefitError, match="family="):
+        mm.build_image_preprocessing_config(settings, patch_dim=16)
