@@ -1,5 +1,7 @@
 """Stand-ins for a layer's weight, which the layer reads as it would read the variable."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,8 +16,28 @@ from jaxrefit.core.errors import InputError
 from jaxrefit.infra.placement import Placement, mesh_axes, ways
 
 
+def _of_value(name: str) -> Callable[..., Any]:
+    def method(self: "ComputedWeight", /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.get_value(), name)(*args, **kwargs)
+
+    return method
+
+
 class ComputedWeight:
     """A read-only weight that is computed on each read: ``weight[...]`` is the dense array."""
+
+    # What code commonly does with a variable, without indexing it first.
+    astype, reshape, transpose = map(_of_value, ("astype", "reshape", "transpose"))
+    __add__, __radd__ = map(_of_value, ("__add__", "__radd__"))
+    __sub__, __rsub__ = map(_of_value, ("__sub__", "__rsub__"))
+    __mul__, __rmul__ = map(_of_value, ("__mul__", "__rmul__"))
+    __matmul__, __rmatmul__ = map(_of_value, ("__matmul__", "__rmatmul__"))
+    __truediv__, __pow__, __neg__ = map(_of_value, ("__truediv__", "__pow__", "__neg__"))
+    __array__ = _of_value("__array__")
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
 
     def get_value(self) -> jax.Array:
         raise NotImplementedError
@@ -32,8 +54,13 @@ class ComputedWeight:
     def __jax_array__(self) -> jax.Array:
         return self.get_value()
 
-    def __rmatmul__(self, other: Any) -> jax.Array:
-        return other @ self.get_value()
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def value(self) -> jax.Array:
@@ -51,15 +78,15 @@ class CompressedWeight(ComputedWeight, nnx.Module):
     counts axes from the front, so it stays true when ``scan`` or ``vmap`` adds or removes some.
 
     Attributes:
-        axis: The shortened axis, as a negative number.
-        size: Its length in the dense weight.
-        dtype: That of the dense weight.
+        _axis: The shortened axis, as a negative number.
+        _length: Its length in the dense weight.
+        _dtype: That of the dense weight.
     """
 
     def __init__(self, dense: nnx.Variable, axis: int, stored: Placement) -> None:
         was = Placement.of(dense)
-        self.axis, self.size = axis, was.shape[axis]
-        self.dtype = np.dtype(dense.dtype)
+        self._axis, self._length = axis, was.shape[axis]
+        self._dtype = np.dtype(jax.dtypes.canonicalize_dtype(dense.dtype))
         self._variable_type = type(dense)
         # What the shortened axis had to give up, for the way back.
         self._lost_mesh_axes = None if stored.spec[axis] else was.spec[axis]
@@ -76,11 +103,15 @@ class CompressedWeight(ComputedWeight, nnx.Module):
 
     @property
     def shape(self) -> Shape:
-        return resized(self.stored.shape, self.axis, self.size)
+        return resized(self.stored.shape, self._axis, self._length)
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def dtype(self) -> np.dtype:
+        return self._dtype
+
+    @dtype.setter
+    def dtype(self, value: Any) -> None:
+        """``model.set_attributes(dtype=...)`` means the dtype that layers compute in, not this."""
 
     @property
     def placement(self) -> Placement:
@@ -88,12 +119,12 @@ class CompressedWeight(ComputedWeight, nnx.Module):
         stored = Placement.of(self.stored)
         dense = stored.derive(self.shape, range(self.ndim))
         spec, names = list(dense.spec), list(dense.names)
-        names[self.axis] = stored.names[self.axis] or self._lost_name
-        if isinstance(dense.sharding, NamedSharding) and not spec[self.axis]:
+        names[self._axis] = stored.names[self._axis] or self._lost_name
+        if isinstance(dense.sharding, NamedSharding) and not spec[self._axis]:
             free = set(dense.sharding.mesh.axis_names).difference(*map(mesh_axes, spec))
             lost = self._lost_mesh_axes  # The model may have moved to another mesh since.
-            if free.issuperset(mesh_axes(lost)) and self.size % ways(dense.sharding, lost) == 0:
-                spec[self.axis] = lost
+            if free.issuperset(mesh_axes(lost)) and self._length % ways(dense.sharding, lost) == 0:
+                spec[self._axis] = lost
         return dense.respecified(spec, names)
 
     def as_variable(self, value: Any) -> nnx.Variable:

@@ -192,8 +192,21 @@ def choose_layers(model: nnx.Module, pattern: Pattern | None, argument: str) -> 
             f"model: expected a Linear, LinearGeneral or Einsum layer in {type(model).__name__}, "
             "found none. An Embed needs a pattern, and another type needs jr.register_layer."
         )
+    check_unwrapped(model, chosen)
     _warn_of_unknown(everything, compile_patterns("" if pattern is None else pattern, argument))
     return [Layer.at(site) for site in chosen]
+
+
+def check_unwrapped(model: nnx.Module, chosen: Sequence[Site]) -> None:
+    """Flax's ``WeightNorm`` and ``SpectralNorm`` rewrite their layer's variables at each call."""
+    for _, wrapper in nnx.iter_modules(model, graph=True):
+        if isinstance(wrapper, nnx.WeightNorm | nnx.SpectralNorm):
+            inside = {id(site.module) for site in sites(wrapper)}
+            if site := next((site for site in chosen if id(site.module) in inside), None):
+                raise InputError(
+                    f"{site.name}: expected a layer whose weight is its own, found one that a "
+                    f"{type(wrapper).__name__} rewrites at each call. Leave it out of the pattern."
+                )
 
 
 def _warn_of_unknown(everything: Sequence[Site], patterns: Sequence[re.Pattern[str]]) -> None:

@@ -34,13 +34,14 @@ def mixins_of(cls: type) -> tuple[type[Mixin], ...]:
 
 def with_mixin(cls: type, mixin: type[Mixin]) -> Any:
     """A subclass with ``mixin`` too. Equal arguments give the same class, so jit's cache holds."""
-    mixins = sorted((mixin, *mixins_of(cls)), key=lambda other: other._mixin_depth)
+    mixins: list[Any] = sorted((mixin, *mixins_of(cls)), key=lambda other: other._mixin_depth)
     return _derive(plain_class(cls), tuple(mixins))
 
 
 def without_mixin(cls: type, kind: type[Mixin]) -> Any:
     """``cls`` less its mixins of that kind."""
-    return _derive(plain_class(cls), tuple(m for m in mixins_of(cls) if not issubclass(m, kind)))
+    kept: list[Any] = [mixin for mixin in mixins_of(cls) if not issubclass(mixin, kind)]
+    return _derive(plain_class(cls), tuple(kept))
 
 
 def change_class(layer: object, cls: type) -> None:

@@ -48,9 +48,10 @@ def control_mlp_sharding(x: jax.Array, partition_axis: PartitionAxis) -> jax.Arr
     """
     if not isinstance(partition_axis, PartitionAxis):
         raise InputError(f"partition_axis: expected a PartitionAxis, found {partition_axis!r}.")
-    if x.ndim not in (2, 3):
+    if getattr(x, "ndim", None) not in (2, 3):
         raise InputError(
-            f"x: expected shape (batch, sequence, hidden) or (batch, hidden), found {x.shape}."
+            "x: expected shape (batch, sequence, hidden) or (batch, hidden), "
+            f"found {getattr(x, 'shape', type(x).__name__)}."
         )
     wanted = [partition_axis.batch_axis, partition_axis.hidden_state_axis]
     if x.ndim == 3:

@@ -47,9 +47,15 @@ class Placement(NamedTuple):
         def pick(entries: Sequence[Any]) -> list[Any]:
             return [None if axis is None else entries[axis] for axis in kept]
 
+        def follow(key: str, value: Any) -> Any:
+            if not _names_axes(key, value, len(self.shape)):
+                return value
+            names = pick(_padded(value, len(self.shape)))
+            return PartitionSpec(*names) if isinstance(value, PartitionSpec) else tuple(names)
+
         # Hooks are written for the weight's values, and a reference cannot be made here.
         metadata = {
-            key: tuple(pick(value)) if _names_axes(key, value, len(self.shape)) else value
+            key: follow(key, value)
             for key, value in self.metadata.items()
             if not key.startswith("on_")
         }
@@ -161,6 +167,8 @@ def _program(function: Callable[..., Any], shardings: Any, options: tuple[Any, .
 
         out = jax.tree.map(typed, shardings)
         call = jax.sharding.auto_axes(call, axes=explicit, out_sharding=out)
+        if first.mesh.manual_axes:  # `shard_map` cannot hand on residuals that have Auto axes.
+            call = jax.checkpoint(call, prevent_cse=False)
     return jax.jit(call, out_shardings=shardings if isinstance(first.mesh, Mesh) else None)
 
 
@@ -170,6 +178,9 @@ def _padded(entries: Sequence[Any], ndim: int) -> tuple[Any, ...]:
 
 def _names_axes(key: str, value: Any, ndim: int) -> bool:
     """Whether some metadata is a name for each axis, as a library's own ``axes=`` may be."""
-    if key in ("out_sharding", "sharding_rules") or not isinstance(value, tuple):
+    if key in ("out_sharding", "sharding_rules") or not isinstance(value, tuple | PartitionSpec):
         return False
-    return len(value) == ndim and all(name is None or isinstance(name, str) for name in value)
+    if key == "optimizer_sharding" or isinstance(value, PartitionSpec):
+        return True
+    names = (name for entry in value for name in mesh_axes(entry))
+    return len(value) == ndim and all(isinstance(name, str) for name in names)

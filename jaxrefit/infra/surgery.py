@@ -34,12 +34,12 @@ class Site(NamedTuple):
         return any(pattern.search(".".join(path)) for path in self.paths)
 
 
-def sites(model: nnx.Module) -> list[Site]:
+def sites(model: nnx.Module, kind: type = nnx.Module) -> list[Site]:
     """Every module of ``model``, itself included, children before their parents."""
     check_model(model)
     paths_of = path_finder(model)
     nodes = nnx.iter_graph(model, graph=True)
-    return [Site(paths_of(keys), node) for keys, node in nodes if isinstance(node, nnx.Module)]
+    return [Site(paths_of(keys), node) for keys, node in nodes if isinstance(node, kind)]
 
 
 def select(candidates: Sequence[Site], pattern: Pattern, argument: str) -> list[Site]:
@@ -94,7 +94,7 @@ def operate(model: M, *, copy: bool = False) -> Iterator[M]:
 
 def replace_everywhere(model: nnx.Module, replacements: Mapping[int, Any]) -> None:
     """Swaps nodes of ``model``, given by ``id``, wherever they are held, so that ties survive."""
-    for site in sites(model):
+    for site in sites(model, nnx.Pytree):
         for name, value in list(vars(site.module).items()):
             nodes, structure = jax.tree.flatten(value, _is_node)
             if any(id(node) in replacements for node in nodes):
@@ -105,7 +105,7 @@ def replace_everywhere(model: nnx.Module, replacements: Mapping[int, Any]) -> No
 def holders(model: nnx.Module) -> dict[int, list[tuple[Site, str]]]:
     """For the ``id`` of each variable or module, the modules and attributes that hold it."""
     found = collections.defaultdict(list)
-    for site in sites(model):
+    for site in sites(model, nnx.Pytree):
         for name, value in vars(site.module).items():
             for node in filter(_is_node, jax.tree.leaves(value, _is_node)):
                 found[id(node)].append((site, name))

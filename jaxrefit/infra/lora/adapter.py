@@ -49,7 +49,7 @@ class Adapter(nnx.Module):
         )
         if settings.dora:
             self.magnitude_offset = offset[0]
-        if settings.dropout and not layer.is_embedding:
+        if settings.dropout and layer.is_flax and not layer.is_embedding:
             keys = jax.random.split(seed.named(layer.name).named("dropout").key(), layer.stack)
             self.dropout = nnx.Dropout(settings.dropout)
             self.dropout.rngs = nnx.RngStream(keys, tag="dropout")

@@ -78,12 +78,18 @@ def apply_lora_to_layers(
         alphas = _by_pattern(layers, alpha_pattern, "alpha_pattern", check_alpha)
         adapters: dict[Any, Adapter] = {}
         for n, layer in enumerate(progress(layers, "adding adapters", verbose=verbose)):
+            if dropout and not (layer.is_flax or layer.is_embedding):
+                raise InputError(
+                    f"{layer.site.name}: dropout needs a layer that runs Flax's own code, found "
+                    f"{type(layer.module).__name__}, which reads its weight with the adapter in "
+                    "it. Adapt this layer with a dropout of 0."
+                )
             settings = Settings(
                 rank=ranks.get(n, rank),
                 alpha=alphas.get(n, alpha or float(ranks.get(n, rank))),
                 dropout=dropout,
-                rslora=bool(use_rslora),
-                dora=bool(use_dora),
+                rslora=check_flag("use_rslora", use_rslora),
+                dora=check_flag("use_dora", use_dora),
             )
             # Layers that use one weight in one way share an adapter, and so stay tied when folded.
             use = id(layer.weight), layer.roles, layer.is_embedding, settings
@@ -132,12 +138,6 @@ def attach(layer: Layer, adapter: Adapter) -> None:
             f"{layer.site.name}: expected a layer without an adapter, found one that has `lora` "
             "already. Call fold_lora first, or choose only other layers."
         )
-    if hasattr(adapter, "dropout") and not layer.is_flax:
-        raise InputError(
-            f"{layer.site.name}: dropout needs a layer that runs Flax's own code, found "
-            f"{type(module).__name__}, which reads its weight with the adapter in it. "
-            "Adapt this layer with a dropout of 0."
-        )
     module.lora = adapter
     change_class(module, with_mixin(type(module), mixin_for(layer)))
 
@@ -176,6 +176,12 @@ def check_dropout(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
         raise InputError(f"{name}: expected a rate of at least 0 and below 1, found {value!r}.")
     return float(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name}: expected true or false, found {value!r:.80}.")
+    return bool(value)
 
 
 def check_dtype(value: Any) -> np.dtype:

@@ -7,13 +7,16 @@ smaller than the weight. We cannot know what other layers do, so they read the a
 import functools
 import string
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
+from jaxrefit.core.bits import Shape
 from jaxrefit.infra.compressed import CompressedWeight, ComputedWeight, Weight
 from jaxrefit.infra.kinds import Layer
 from jaxrefit.infra.layers import Mixin, plain_class
@@ -32,15 +35,24 @@ def mixin_for(layer: Layer) -> type[Adapted]:
     return _AdaptedEmbed if layer.is_embedding else _AdaptedLinear
 
 
+@jax.tree_util.register_dataclass  # Jitted functions, such as `jnp.dot`, take only pytrees.
+@dataclass(frozen=True, eq=False)
 class AdaptedWeight(ComputedWeight):
     """A weight with its adapter folded in. ``base`` is the stored one."""
 
-    def __init__(self, base: Weight, adapter: Adapter) -> None:
-        self.base, self._adapter = base, adapter
-        self.shape, self.ndim, self.dtype = base.shape, base.ndim, base.dtype
+    base: Weight
+    adapter: Adapter
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.base.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.base.shape
 
     def get_value(self) -> jax.Array:
-        return self._adapter.folded(self.base, frozen=True)
+        return self.adapter.folded(self.base, frozen=True)
 
 
 def _adapted_attribute(name: str) -> property:
@@ -72,13 +84,7 @@ class _AdaptedLinear(Adapted):
 
         def dot_general(x: jax.Array, kernel: jax.Array, numbers: Any, **options: Any) -> jax.Array:
             make = getattr(self, "dot_general_cls", None)
-            dot = (
-                make()
-                if make
-                else lax.dot_general
-                if self.dot_general is None
-                else self.dot_general
-            )
+            dot = make() if make else self.dot_general or lax.dot_general
             y = _base_product(self, lambda x, w: dot(x, w, numbers, **options), x, kernel)
             equation = _as_einsum(x.ndim, kernel.ndim, numbers)
             return self.lora.add_to_product(y, x, kernel, equation, self.precision)

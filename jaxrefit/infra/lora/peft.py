@@ -2,7 +2,9 @@
 
 import dataclasses
 import difflib
+import logging
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxrefit.core import safetensors_io
 from jaxrefit.core.errors import CorruptError, InputError, MismatchError, StoreError
-from jaxrefit.infra.kinds import Layer, known_sites
+from jaxrefit.infra.kinds import Layer, check_unwrapped, known_sites
 from jaxrefit.infra.lora import peft_tensors
 from jaxrefit.infra.lora.adapter import Adapter, Settings
 from jaxrefit.infra.lora.apply import adapted_layers, attach, check_dtype
@@ -21,6 +23,8 @@ from jaxrefit.infra.lora.peft_config import PeftConfig, config_text
 from jaxrefit.infra.lora.peft_tensors import BASE, Rename, Tensors, as_head, module_names
 from jaxrefit.infra.lora.seeds import Seed
 from jaxrefit.infra.surgery import M, operate
+
+logger = logging.getLogger(__name__)
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -52,7 +56,7 @@ def save_peft_adapter(
     _check_options(rename, tied_head)
     if not isinstance(base_model, str | None):
         raise InputError(f"base_model: expected a model's name, found {base_model!r}.")
-    directory = Path(path).expanduser()
+    directory = _directory(path)
     if not overwrite and any((directory / name).exists() for name in (_CONFIG, _WEIGHTS)):
         raise InputError(
             f"{directory} holds an adapter already. Pass overwrite=True to replace it."
@@ -102,9 +106,9 @@ def load_peft_adapter(
         copy: Also copies the base weights, so that donating the result spares ``model``.
     """
     _check_options(rename, tied_head)
-    directory, dtype = Path(path).expanduser(), check_dtype(param_dtype)
+    directory, dtype = _directory(path), check_dtype(param_dtype)
     config, unplaced = PeftConfig(directory / _CONFIG), _read(directory)
-    seed, known = Seed.drawn_from(rngs), []
+    seed, known, layers = Seed.drawn_from(rngs), [], []
     with operate(model, copy=copy) as result:
         for site in known_sites(result):
             first = [module_names(".".join(p), (1,), rename)[0] for p in site.paths]
@@ -114,7 +118,7 @@ def load_peft_adapter(
             )
             if path_here is None:
                 continue
-            layer = Layer.at(site)
+            layers.append(layer := Layer.at(site))
             names = module_names(".".join(path_here), layer.stack, rename)
             settings = config.settings(names[0])
             if len(set(names) & set(unplaced)) < len(names) or any(
@@ -140,7 +144,23 @@ def load_peft_adapter(
                 f"The nearest names are {difflib.get_close_matches(name, known, 3, 0)}. Map the "
                 "model's paths with rename=. A tied head can only share its embedding's adapter."
             )
+        check_unwrapped(result, [layer.site for layer in layers])
+    undropped = [x.site.name for x in layers if not (x.is_flax or x.is_embedding)]
+    if undropped and settings.dropout:
+        logger.warning(
+            "lora_dropout will not apply to the %d layers that do not run Flax's own code, "
+            "such as %s.",
+            len(undropped),
+            undropped[0],
+        )
     return result
+
+
+def _directory(path: object) -> Path:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if isinstance(text, str) and re.fullmatch(r"(?!\w+://)[^\0]+", text):
+        return Path(text).expanduser()
+    raise InputError(f"path: expected a local directory, not a URL, found {path!r:.80}.")
 
 
 def _check_options(rename: object, tied_head: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxrefit.core.errors import InputError, StoreError
 from jaxrefit.infra.lora.adapter import Settings
-from jaxrefit.infra.lora.apply import check_alpha, check_dropout, check_rank
+from jaxrefit.infra.lora.apply import check_alpha, check_dropout, check_flag, check_rank
 
 _MAX_BYTES = 2**24
 _UNSUPPORTED = (
@@ -55,9 +55,7 @@ class PeftConfig:
         )
 
     def _flag(self, key: str) -> bool:
-        if not isinstance(value := self._values.get(key, False), bool):
-            raise InputError(f"{self._path}: {key}: expected true or false, found {value!r:.80}.")
-        return value
+        return check_flag(f"{self._path}: {key}", self._values.get(key, False))
 
     def _for_module(self, name: str, patterns: str, default: str) -> tuple[str, Any]:
         try:

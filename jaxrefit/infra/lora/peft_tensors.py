@@ -66,7 +66,12 @@ def check_tensors(layer: Layer, settings: Settings, modules: Mapping[str, Tensor
 
 def check_base(name: str, stored: np.ndarray, layer: Layer, n: int) -> None:
     """PEFT would load this copy of a base weight over the model's own."""
-    _check_same(name, stored if layer.is_embedding else stored.T, layer.weight, layer, n)
+    if not layer.is_embedding:  # From (outputs, inputs) to the order of the weight's axes.
+        axes = [*layer.axes("o"), *layer.axes("i")]
+        shape = [layer.weight.shape[axis] for axis in axes]
+        if stored.size == math.prod(shape):
+            stored = stored.reshape(shape).transpose(np.argsort(axes))
+    _check_same(name, stored, layer.weight, layer, n)
 
 
 def fill(adapter: Adapter, layer: Layer, modules: Mapping[str, Tensors]) -> None:

@@ -30,6 +30,10 @@ class Seed(NamedTuple):
                 "Pass nnx.Rngs(seed)."
             )
         stream = rngs.params
+        if stream.key.shape:
+            raise InputError(
+                f"rngs: expected one key, found {stream.key.shape}. It seeds a whole stack."
+            )
         seed = Seed((*jax.random.key_data(stream.key[...]), stream.count[...]))
         stream()
         return seed

@@ -1,6 +1,7 @@
 """A ``dot_general`` in fp8 with delayed scaling: each step's scales come from earlier steps."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ class Fp8Dot(nnx.Module):
             gradient. The backward pass returns the next state as this variable's gradient, so a
             layer that runs n times in a step returns the sum of n states. The count says so: the
             older entries are divided by it, and the newest stays a sum, which bounds them all.
+            A count below 1 says that the gradients were scaled down, as after loss scaling.
     """
 
     def __init__(self, fp8_amax: OverWriteWithGradient) -> None:
@@ -41,13 +43,22 @@ class Fp8Dot(nnx.Module):
         product = Product.of(
             lhs, rhs, dimension_numbers, precision, preferred_element_type, out_sharding
         )
-        return _product(product, (lhs.dtype, rhs.dtype), lhs, rhs, self.fp8_amax[...])
+        lhs, rhs, state = _varying_alike(lhs, rhs, self.fp8_amax[...])
+        return _product(product, (lhs.dtype, rhs.dtype), lhs, rhs, jnp.unstack(state))
+
+
+def _varying_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Inside ``shard_map``, this has JAX sum the gradients of what the shards have in common."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = [tuple(sorted(set().union(*varying) - axes)) for axes in varying]
+    return [jax.lax.pcast(x, axes, to="varying") for x, axes in zip(arrays, missing, strict=True)]
 
 
 def _narrowed(x: jax.Array, state: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     """``x`` in fp8, its scale, and the next state."""
     x, top = x.astype(np.float32), float(jnp.finfo(dtype).max)
-    past = jnp.concatenate([state[:1], state[1:-1] / jnp.maximum(state[-1], 1)])
+    count = jnp.where(state[-1] > 0, state[-1], 1)
+    past = jnp.concatenate([state[:1] / jnp.minimum(count, 1), state[1:-1] / count])
     now = jnp.max(jnp.where(jnp.isfinite(x), abs(x), 0), initial=0)
     # With no history yet, this step's own magnitude is the best guess.
     amax = jnp.where(past.max() > 0, past.max(), now).astype(np.float32)
@@ -59,7 +70,7 @@ def _narrowed(x: jax.Array, state: jax.Array, dtype: Any) -> tuple[jax.Array, ja
 
 
 def _forward(
-    product: Product, dtypes: Any, lhs: jax.Array, rhs: jax.Array, state: jax.Array
+    product: Product, dtypes: Any, lhs: jax.Array, rhs: jax.Array, state: Sequence[jax.Array]
 ) -> tuple[jax.Array, Any]:
     left, right = _narrowed(lhs, state[0], _FORWARD), _narrowed(rhs, state[1], _FORWARD)
     result = product(left[0], right[0], dtype=np.float32) * (left[1] * right[1])
@@ -74,12 +85,12 @@ def _backward(product: Product, dtypes: Any, saved: Any, gradient: jax.Array) ->
         return (narrowed[0].astype(np.float32) * narrowed[1]).astype(dtype)
 
     _, pull_back = jax.vjp(product, widened(left, dtypes[0]), widened(right, dtypes[1]))
-    return *pull_back(widened(back, product.dtype)), jnp.stack([left[2], right[2], back[2]])
+    return *pull_back(widened(back, product.dtype)), (left[2], right[2], back[2])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _product(
-    product: Product, dtypes: Any, lhs: jax.Array, rhs: jax.Array, state: jax.Array
+    product: Product, dtypes: Any, lhs: jax.Array, rhs: jax.Array, state: Sequence[jax.Array]
 ) -> jax.Array:
     return _forward(product, dtypes, lhs, rhs, state)[0]
 

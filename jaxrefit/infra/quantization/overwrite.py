@@ -44,6 +44,11 @@ def overwrite_with_gradient(
     """
     import optax
 
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise InputError(
+            f"optimizer: expected one such as optax.adam(1e-3), found {optimizer!r:.80}."
+        )
+
     def masked(tree: Any, flags: tuple[bool, ...]) -> optax.GradientTransformationExtraArgs:
         mask = jax.tree.unflatten(jax.tree.structure(tree), [not flag for flag in flags])
         return optax.masked(optimizer, lambda _: mask)

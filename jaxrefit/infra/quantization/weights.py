@@ -32,10 +32,10 @@ class QuantizedWeight(CompressedWeight):
     def __init__(self, layer: Layer, method: str, block_size: int) -> None:
         dense, axis = layer.dense_variable("quantize"), layer.main_axis
         size, place = dense.shape[axis], Placement.of(dense)
-        self.method, self.block_size = method, min(block_size, size)
+        self.method, self._block = method, min(block_size, size)
         codes_at, scales_at = (
             place.derive(resized(dense.shape, axis, math.ceil(size / per)), range(dense.ndim))
-            for per in (blocks.codes_per_byte(method), self.block_size)
+            for per in (blocks.codes_per_byte(method), self._block)
         )
         super().__init__(dense, axis, codes_at)
         codes, scales = compute(
@@ -44,7 +44,7 @@ class QuantizedWeight(CompressedWeight):
             (codes_at.sharding, scales_at.sharding),
             method=method,
             axis=axis,
-            block=self.block_size,
+            block=self._block,
         )
         if has_values(scales) and not compute(_all_finite, [scales], None):
             raise InputError(
@@ -52,7 +52,7 @@ class QuantizedWeight(CompressedWeight):
                 "Repair the layer, or leave it out of quantization_pattern."
             )
         setattr(self, f"{method}_codes", codes_at.variable(Quantized, codes))
-        setattr(self, scales_name(self.block_size), scales_at.variable(Quantized, scales))
+        setattr(self, scales_name(self._block), scales_at.variable(Quantized, scales))
 
     @property
     def format(self) -> str:
@@ -63,15 +63,15 @@ class QuantizedWeight(CompressedWeight):
         return getattr(self, f"{self.method}_codes")
 
     def get_value(self) -> jax.Array:
-        scales = getattr(self, scales_name(self.block_size))
+        scales = getattr(self, scales_name(self._block))
         return compute(
             blocks.dequantize,
             [self.stored.get_value(), scales.get_value()],
             self.placement.sharding,
             method=self.method,
-            axis=self.axis,
-            block=self.block_size,
-            size=self.size,
+            axis=self._axis,
+            block=self._block,
+            size=self._length,
             dtype=self.dtype,
         )
 

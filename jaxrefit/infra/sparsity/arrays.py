@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError, check_choice
+from jaxrefit.core.paths import Path, is_quantization_state
 from jaxrefit.core.progress import progress
 from jaxrefit.core.weights import flatten, has_modules
 from jaxrefit.infra.placement import has_values, is_abstract, put, sharding_of
@@ -42,7 +43,8 @@ def apply_sparsity_to_params(
         verbose: Allows a progress bar, and logs the bytes.
         sparsity: First drops this share of each matrix, the smallest in magnitude.
         n_m: First keeps the ``n`` largest of each ``m`` neighbours down a column.
-        pattern: Chooses matrices by path. None takes them all.
+        pattern: Chooses matrices by path. None takes them all, but for quantization state and
+            leaves named ``bias`` or ``scale``, which have two axes in a stack of layers.
     """
     check_choice("sparsify_module", sparsify_module, ("bcoo", "bcsr", "coo", "csr"))
     pruning = Pruning.checked(sparsity, n_m)
@@ -57,8 +59,10 @@ def apply_sparsity_to_params(
         )
     flat = flatten(params)
     matrices = [Site(flat.paths[n], n) for n, leaf in enumerate(flat.leaves) if _is_matrix(leaf)]
+    if pattern is None:
+        matrices = [site for site in matrices if not _is_spared(site.paths[0])]
     if not matrices:
-        raise InputError("params: expected a floating-point array of two or more axes, found none.")
+        raise InputError("params: expected a floating-point matrix, found none.")
     chosen = matrices if pattern is None else select(matrices, pattern, "pattern")
     leaves = list(flat.leaves)
     for site in progress(chosen, "sparsifying", verbose=verbose):
@@ -69,6 +73,10 @@ def apply_sparsity_to_params(
 
 def _is_matrix(leaf: Any) -> bool:
     return getattr(leaf, "ndim", 0) >= 2 and leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _is_spared(path: Path) -> bool:
+    return is_quantization_state(path) or path[-1:] in (("bias",), ("scale",))
 
 
 def _sparse(name: str, matrix: Any, kind: str, pruning: Pruning) -> Any:

@@ -71,10 +71,10 @@ class SparseWeight(CompressedWeight):
             _expand,
             [self.values.get_value(), getattr(self, f"group{self.group}_indices").get_value()],
             self.placement.sharding,
-            axis=self.axis,
+            axis=self._axis,
             group=self.group,
             kept=self.kept,
-            size=self.size,
+            size=self._length,
         )
 
 
