@@ -15,9 +15,10 @@ from tests.infra.zoo import (
     Zoo,
     arrays,
     linear,
+    logits_of,
     normal,
+    quickly,
     relative_error,
-    run,
     spec_of,
     trained,
 )
@@ -84,6 +85,15 @@ def zoo_on(axis_type):
         return Zoo(sharded=True)
 
 
+@functools.cache
+def logits_before(prepare):
+    """A fresh adapter changes none, and nor does the type of the mesh's axes."""
+    if prepare not in (same, quantized, sparse):
+        return logits_before(same)
+    with jax.set_mesh(mesh((2, 2))):
+        return np.asarray(logits_of(prepare(zoo_on(AxisType.Explicit))))
+
+
 @pytest.mark.parametrize(
     ("name", "axis_type"),
     [
@@ -107,8 +117,8 @@ def test_it_keeps_shardings_and_ties_and_runs_under_jit_scan_and_grad(name, axis
         return (logits**2).mean(), logits
 
     with jax.set_mesh(mesh((2, 2), axis_type)):
-        gradients, logits = nnx.jit(nnx.grad(loss, has_aux=True))(result)
-        assert relative_error(logits, run(model)) <= tolerance
+        gradients, logits = quickly(nnx.grad(loss, has_aux=True), result)
+    assert relative_error(logits, logits_before(prepare)) <= tolerance
     leaves = [np.asarray(x) for x in jax.tree.leaves(gradients)]
     assert all(np.isfinite(x).all() for x in leaves) and any(x.any() for x in leaves)
 

@@ -1,3 +1,5 @@
+import functools
+import itertools
 import logging
 
 import jax
@@ -9,7 +11,17 @@ from flax import nnx
 
 import jaxrefit as jr
 from jaxrefit.recipes.decoder import Decoder, DecoderConfig
-from tests.infra.zoo import TOKENS, Zoo, arrays, linear, normal, relative_error, run, trained
+from tests.infra.zoo import (
+    TOKENS,
+    Zoo,
+    arrays,
+    linear,
+    normal,
+    quickly,
+    relative_error,
+    run,
+    trained,
+)
 from tests.support import assert_same_bits
 
 CONFIG = DecoderConfig(
@@ -29,26 +41,39 @@ def everywhere(model, **options):
     return jr.apply_lora_to_layers(model, lora_rank=2, lora_pattern=".", **options)
 
 
+@nnx.jit
+def outputs(zoo, x):
+    return zoo.heads(x), zoo.mix(x.reshape(3, 4, 6)), zoo.experts(x), zoo.shared(x)
+
+
+def draw(key, shape, dtype):
+    return jax.device_put(normal(*shape) / 2)
+
+
+@functools.cache
+def decoder(dtype):
+    shapes = nnx.eval_shape(lambda: Decoder(CONFIG, dtype=dtype, rngs=nnx.Rngs(0)))
+    seeds = itertools.count()
+    return jax.tree.map(
+        lambda x: jax.device_put(normal(*x.shape, seed=next(seeds)).astype(x.dtype)), shapes
+    )
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("dora", [False, True])
 def test_a_fresh_adapter_changes_no_bit_of_the_decoders_logits(dora, dtype):
-    model = Decoder(CONFIG, dtype=dtype, rngs=nnx.Rngs(0))
+    model = decoder(dtype)
     assert_same_bits(run(everywhere(model, use_dora=dora)), run(model))
 
 
 @pytest.mark.parametrize("dora", [False, True])
 def test_a_fresh_adapter_changes_no_output_bit_of_any_kind_of_layer(dora):
-    @nnx.jit
-    def outputs(model, x):
-        y = x.reshape(3, 4, 6)
-        return model.heads(x), model.mix(y), model.experts(x), model.shared(x)
-
     x = normal(3, 24)
     assert_same_bits(outputs(everywhere(Zoo(), use_dora=dora), x), outputs(Zoo(), x))
 
 
 def test_a_fresh_adapter_keeps_a_negative_zero():
-    embed = nnx.Embed(2, 2, rngs=nnx.Rngs(0))
+    embed = nnx.Embed(2, 2, embedding_init=draw, rngs=nnx.Rngs(0))
     embed.embedding[...] = jnp.array([[-0.0, 0.0], [1.0, -0.0]])
     adapted = jr.apply_lora_to_layers(embed, lora_rank=1, lora_pattern="")
     assert_same_bits(adapted(jnp.arange(2)), embed.embedding[...])
@@ -85,7 +110,7 @@ def test_outputs_and_gradients_follow_the_formula(options, scale):
         return jnp.sin(by_the_book(X, kernel, a, b, offset, scale)).sum()
 
     tree = jr.split_lora_params(model)
-    found, expected = (jax.jit(jax.value_and_grad(f))(tree) for f in (ours, theirs))
+    found, expected = (quickly(jax.value_and_grad(f), tree) for f in (ours, theirs))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)
 
 
@@ -93,39 +118,41 @@ def test_outputs_and_gradients_follow_the_formula(options, scale):
 def test_gradients_reach_only_adapters_and_folding_keeps_the_outputs(dora):
     base = Zoo()
     model = trained(everywhere(base, use_dora=dora, lora_alpha=3))
-    gradients = arrays(nnx.jit(nnx.grad(lambda m: jnp.sin(m(TOKENS)).sum()))(model))
-    reached = {path for path, x in gradients.items() if np.any(x)}
+
+    def loss(model):
+        logits = model(TOKENS)
+        return jnp.sin(logits).sum(), logits
+
+    gradients, logits = quickly(nnx.grad(loss, has_aux=True), model)
+    reached = {path for path, x in arrays(gradients).items() if np.asarray(x).any()}
     assert reached == {*arrays(model, nnx.LoRAParam), "norm.bias", "norm.scale"}
 
     folded = jr.fold_lora(model)
     assert arrays(folded).keys() == arrays(base).keys() and type(folded.mix) is nnx.Einsum
-    assert (
-        relative_error(run(folded), run(model)) < 1e-5 < 0.1 < relative_error(run(base), run(model))
-    )
+    assert relative_error(run(folded), logits) < 1e-5 < 0.1 < relative_error(run(base), logits)
 
 
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda r: nnx.LinearGeneral((3, 4), (2, 5), axis=(1, -1), rngs=r), (2, 3, 7, 4)),
-        (lambda r: nnx.LinearGeneral(4, 5, batch_axis={0: 3}, rngs=r), (3, 2, 4)),
-        (lambda r: nnx.Einsum("bed,fed->fbe", (5, 3, 4), rngs=r), (2, 3, 4)),
-        (lambda r: nnx.Einsum("bA,AB->b", (4, 5), rngs=r), (2, 4)),
+        (lambda r: nnx.LinearGeneral((3, 4), (2, 5), axis=(1, -1), **r), (2, 3, 7, 4)),
+        (lambda r: nnx.LinearGeneral(4, 5, batch_axis={0: 3}, **r), (3, 2, 4)),
+        (lambda r: nnx.Einsum("bed,fed->fbe", (5, 3, 4), **r), (2, 3, 4)),
+        (lambda r: nnx.Einsum("bA,AB->b", (4, 5), **r), (2, 4)),
     ],
 )
 def test_any_arrangement_of_axes_folds(make, shape):
-    base, x = make(nnx.Rngs(0)), normal(*shape)
+    base, x = make({"kernel_init": draw, "rngs": nnx.Rngs(0)}), normal(*shape)
     model = trained(jr.apply_lora_to_layers(base, lora_rank=2, use_dora=True))
-    assert (
-        relative_error(jr.fold_lora(model)(x), model(x)) < 1e-5 < relative_error(base(x), model(x))
-    )
+    folded, y, plain = quickly(lambda m: (jr.fold_lora(m)(x), m(x), base(x)), model)
+    assert relative_error(folded, y) < 1e-5 < relative_error(plain, y)
 
 
 def test_flaxs_attention_takes_adapters():
-    base = nnx.MultiHeadAttention(2, 6, decode=False, rngs=nnx.Rngs(0))
+    base = nnx.MultiHeadAttention(2, 6, decode=False, kernel_init=draw, rngs=nnx.Rngs(0))
     model = trained(jr.apply_lora_to_layers(base, lora_rank=2, lora_pattern="query|out"))
-    assert relative_error(run(jr.fold_lora(model), X), run(model, X)) < 1e-5
-    assert relative_error(run(base, X), run(model, X)) > 0.01
+    folded, y, plain = quickly(lambda m: (jr.fold_lora(m)(X), m(X), base(X)), model)
+    assert relative_error(folded, y) < 1e-5 < 0.01 < relative_error(plain, y)
 
 
 def test_a_subclass_with_its_own_call_sees_the_adapter_inside():
@@ -133,7 +160,7 @@ def test_a_subclass_with_its_own_call_sees_the_adapter_inside():
         def __call__(self, x):
             return jax.nn.relu(super().__call__(x))
 
-    base = Activated(6, 7, rngs=nnx.Rngs(0))
+    base = Activated(6, 7, kernel_init=draw, rngs=nnx.Rngs(0))
     model = trained(jr.apply_lora_to_layers(base, lora_rank=2))
     a, b = model.lora.lora_a[...], model.lora.lora_b[...]
     np.testing.assert_allclose(model(X), np.maximum(X @ (base.kernel[...] + a @ b), 0), atol=1e-5)
@@ -187,6 +214,8 @@ def test_the_seed_decides_the_adapters_and_each_layer_gets_its_own():
     default, zero, *others = (everywhere(model, rngs=r) for r in (None, rngs, rngs, nnx.Rngs(1)))
     assert jr.digest(default) == jr.digest(zero) not in map(jr.digest, others)
     assert (zero.a.lora.lora_a[...] != zero.b.lora.lora_a[...]).all()
+    with pytest.raises(jr.RefitError, match=r"rngs: expected one key, found \(2,\)"):
+        everywhere(model, rngs=nnx.Rngs(jax.random.wrap_key_data(np.zeros((2, 2), np.uint32))))
 
 
 @pytest.mark.parametrize("quantize_first", [True, False])
@@ -223,9 +252,9 @@ def test_qlora_keeps_no_dense_kernel_for_the_backward_pass():
 class TiedHead(nnx.Module):
     def __init__(self, how):
         self.how = how
-        self.embed = nnx.Embed(16, 8, rngs=nnx.Rngs(0))
+        self.embed = nnx.Embed(16, 8, embedding_init=draw, rngs=nnx.Rngs(0))
         if how == "variable":
-            self.head = nnx.Einsum("btd,vd->btv", (16, 8), rngs=nnx.Rngs(0))
+            self.head = nnx.Einsum("btd,vd->btv", (16, 8), kernel_init=draw, rngs=nnx.Rngs(0))
             self.head.kernel = self.embed.embedding
 
     def __call__(self, tokens):
@@ -266,6 +295,7 @@ def test_layers_with_one_kernel_share_an_adapter_and_stay_tied():
         ({"lora_rank": 10**9}, "lora_rank: expected a rank of at most"),
         ({"lora_alpha": 0}, "lora_alpha: expected a positive number"),
         ({"lora_dropout": 1}, "lora_dropout: expected a rate"),
+        ({"use_dora": "false"}, "use_dora: expected true or false"),
         ({"param_dtype": "int8"}, "param_dtype: expected"),
         ({"rngs": 0}, r"Pass nnx\.Rngs\(seed\)"),
         ({"rank_pattern": {"z": 2}}, "rank_pattern: 'z' matches none"),
@@ -287,7 +317,7 @@ def test_adapters_that_are_absent_doubled_or_misshapen_are_errors():
         with pytest.raises(jr.RefitError, match="expected adapters, found none"):
             function(base)
     with pytest.raises(jr.RefitError, match="expected only adapters from apply_lora_to_layers"):
-        jr.fold_lora(nnx.LoRALinear(6, 7, lora_rank=2, rngs=nnx.Rngs(0)))
+        jr.fold_lora(nnx.eval_shape(lambda: nnx.LoRALinear(6, 7, lora_rank=2, rngs=nnx.Rngs(0))))
 
     good = jr.split_lora_params(model)["a"]["lora"]
     for tree, message in [

@@ -150,6 +150,34 @@ def test_files_that_are_absent_damaged_or_pickled_are_errors(tmp_path):
     refused("the key 'r' twice")
 
 
+def test_a_url_is_not_taken_for_a_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = jr.apply_lora_to_layers(base(), lora_rank=3)
+    for function in (jr.save_peft_adapter, jr.load_peft_adapter):
+        for path in ("memory://adapter", "", None):
+            with pytest.raises(jr.RefitError, match="expected a local directory"):
+                function(path, model)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_layer_that_allows_no_dropout_still_loads(tmp_path, caplog):
+    class Doubled(nnx.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    layer = Doubled(6, 7, kernel_init=lambda *_: jnp.asarray(KERNEL), rngs=nnx.Rngs(0))
+    model = jr.load_peft_adapter(write(tmp_path, PROJ, lora_dropout=0.05), nnx.Dict(proj=layer))
+    np.testing.assert_allclose(model.proj(X), 2 * X @ (KERNEL + 4 * (B @ A).T), atol=1e-4)
+    assert "lora_dropout will not apply" in caplog.text
+
+
+def test_a_stored_base_is_compared_in_the_order_of_the_kernels_axes(tmp_path):
+    head = nnx.Einsum("bd,vd->bv", (7, 6), kernel_init=lambda *_: KERNEL.T, rngs=nnx.Rngs(0))
+    write(tmp_path, PROJ | {"proj.base_layer.weight": KERNEL.T})
+    model = jr.load_peft_adapter(tmp_path, nnx.Dict(proj=head))
+    np.testing.assert_allclose(model.proj(X), X @ (KERNEL + 4 * (B @ A).T), atol=1e-4)
+
+
 def test_saving_over_an_adapter_must_be_asked_for(tmp_path):
     model = jr.apply_lora_to_layers(base(), lora_rank=3)
     with pytest.raises(jr.RefitError, match="overwrite=True"):

@@ -109,6 +109,7 @@ def test_misuse_is_an_error():
         (lambda: install(Experts(normal(2, 3, 3)), bits=8), "found Experts"),
         (lambda: install(tied, bits=8, mode="convert"), r"other use, embed\.embedding"),
         (lambda: jr.apply_fp8_dot_general(linear(W), history=0), "history: expected"),
+        (lambda: jr.overwrite_with_gradient(optax.sgd), "optimizer: expected"),
         (lambda: jr.overwrite_with_gradient(optax.sgd(1)).init({"w": W}), "found none"),
     ]:
         with pytest.raises(jr.RefitError, match=message):
@@ -160,6 +161,16 @@ def test_the_history_of_a_layer_that_runs_twice_does_not_grow():
     np.testing.assert_allclose(
         model.dot_general.fp8_amax[0], [bound, 2 * bound, 2 * bound, 2], 1e-5
     )
+
+
+def test_scaling_the_gradients_down_leaves_the_fp8_scales():
+    model = jr.apply_fp8_dot_general(linear(W), history=2)
+    before = run(model, X)
+    unscale = optax.chain(optax.scale(2**-10), jr.overwrite_with_gradient(optax.sgd(0.0)))
+    optimizer = nnx.Optimizer(model, unscale, wrt=nnx.Param)
+    for _ in range(2):
+        step(model, optimizer, X)
+        assert_same_bits(run(model, X), before)
 
 
 def test_the_wrapper_overwrites_and_hides_those_variables_from_the_optimizer():

@@ -86,7 +86,10 @@ def test_a_tied_weight_stays_one_weight():
     model = nnx.Dict(embed=nnx.Embed(13, 3, rngs=nnx.Rngs(0)), head=linear(normal(13, 3)))
     model.head.kernel = model.embed.embedding
     model.others = nnx.data([model.embed.embedding])
+    model.holder = nnx.Object()  # Not a module.
+    model.holder.table = model.embed.embedding
     quantized = jr.quantize_linear_layers(model, block_size=5)
+    assert quantized.holder.table is quantized.head.kernel
     assert quantized.head.kernel is quantized.embed.embedding is quantized.others[0]
     plain = jr.dequantize_linear_layers(quantized)
     assert plain.head.kernel is plain.embed.embedding is plain.others[0]

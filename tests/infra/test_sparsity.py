@@ -117,6 +117,13 @@ def test_a_pattern_chooses_matrices():
     assert isinstance(result["a"], sparse.BCOO) and result["b"] is DENSE
 
 
+def test_the_vectors_of_a_stack_are_pruned_only_when_a_pattern_asks():
+    params = dict.fromkeys(("kernel", "bias", "scale", "block64_scales"), DENSE)
+    for pattern, expected in [(None, ["kernel"]), ("bias", ["bias"])]:
+        result = jr.apply_sparsity_to_params(params, sparsity=0.9, pattern=pattern)
+        assert [name for name, x in result.items() if x is not DENSE] == expected
+
+
 def test_misuse_is_an_error():
     to_params, layer = jr.apply_sparsity_to_params, linear(DENSE)
     for call, message in [

@@ -1,5 +1,6 @@
 """A model with every kind of layer that surgeries know, and helpers to look inside models."""
 
+import functools
 import itertools
 
 import jax
@@ -67,6 +68,24 @@ class Zoo(nnx.Module):
 @nnx.jit
 def run(model, x=TOKENS):
     return model(x)
+
+
+def quickly(function, model, *args):
+    """``nnx.jit(function)(model, *args)``, compiled in a quarter of the time. Writes are lost."""
+    options = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    graph, state = nnx.split(model)
+
+    @functools.partial(jax.jit, compiler_options=options)
+    def program(state, *args):
+        return function(nnx.merge(graph, state, copy=True), *args)
+
+    return program(state, *args)
+
+
+def logits_of(model):
+    return quickly(lambda model: model(TOKENS), model)
 
 
 def arrays(model, *filters):
