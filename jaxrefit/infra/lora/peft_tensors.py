@@ -35,6 +35,11 @@ def to_tensors(layer: Layer) -> list[Tensors]:
     a, b, offset = adapter.factors
     if not has_values(a, b, offset):
         raise InputError(f"{layer.site.name}: expected an adapter with values, found shapes alone.")
+    if not all(getattr(x, "is_fully_addressable", True) for x in (a, b)):
+        raise InputError(
+            f"{layer.site.name}: expected an adapter within this process, found one that spans "
+            "several. Save a checkpoint, and convert it in one process."
+        )
     arrays = [a, b] if offset is None else [a, b, np.asarray(offset, np.float32) + _norm(layer)]
     shapes = _shapes(layer, adapter.settings)
     stacks = {
