@@ -1,7 +1,6 @@
 """Numbered checkpoints in one directory, written in the background."""
 
 import os
-import re
 from typing import Any, Self
 
 import jax
@@ -12,7 +11,7 @@ from jaxrefit.checkpoint.saving import Save
 from jaxrefit.checkpoint.strictness import StrictHandling
 from jaxrefit.core.errors import InputError, StoreError, check_count
 
-_STEP = re.compile(r"0|[1-9][0-9]*")
+_STEP = "0|[1-9][0-9]*"
 
 
 class Checkpointer:
@@ -99,8 +98,7 @@ class Checkpointer:
         self.close()
 
     def _steps(self) -> list[int]:
-        names = directory.names_in(self.directory)
-        return sorted(int(name) for name in names if _STEP.fullmatch(name))
+        return sorted(map(int, directory.names_in(self.directory, _STEP)))
 
     def _prune(self) -> None:
         for step in self._steps()[: -self.keep] if self.keep else []:

@@ -1,11 +1,10 @@
 """Makes a checkpoint's directory appear, change and vanish as a whole, whenever a save is killed.
 
 Beside a checkpoint ``name`` there may be ``.name.old``, the one being replaced, which stands in
-while ``name`` is absent, and ``.name.tmp-*``, the scratch directory of a save or a deletion.
+while ``name`` is absent or empty, and ``.name.tmp-*``, the scratch of a save or a deletion.
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -15,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxrefit.checkpoint.manifest import FILE
+from jaxrefit.checkpoint.storage import ORBAX_NAMES
 from jaxrefit.core.errors import InputError, RefitError, StoreError
-from jaxrefit.core.hf_directory import flush, write_durably
+from jaxrefit.core.staging import Staging, clear_if_abandoned, flush, link_or_copy, write_durably
 
 _SCRATCH = re.compile(r"\.(.+)\.tmp-[0-9a-f]{12}", re.DOTALL)
 _OLD = re.compile(r"\.(.+)\.old", re.DOTALL)
@@ -28,7 +28,14 @@ def local_path(path: Any) -> Path:
         raise InputError(
             f"Expected the path of a directory on a local or mounted file system, found {path!r}."
         )
-    return Path(text).expanduser().resolve()
+    try:
+        resolved = Path(text).expanduser().resolve()
+        resolved.exists()  # It raises if the name is too long, or may not be searched.
+    except OSError as error:
+        raise StoreError(f"{text}: {error.strerror}.") from error
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"Expected the path of a directory, found {text!r}: {error}") from None
+    return resolved
 
 
 def find(path: Path) -> Path | None:
@@ -36,7 +43,7 @@ def find(path: Path) -> Path | None:
     with reporting(path):
         if (path / FILE).exists():
             return path
-        return _old(path) if not path.exists() and (_old(path) / FILE).exists() else None
+        return _old(path) if (_old(path) / FILE).exists() and _is_vacant(path) else None
 
 
 def locate(path: Any) -> Path:
@@ -44,49 +51,40 @@ def locate(path: Any) -> Path:
     if found := find(path):
         return found
     if inside := names_in(path):
+        last = max(inside, key=lambda name: (len(name), name))
         raise InputError(
             f"{path}: expected a checkpoint, found a directory of them. Name one, such as "
-            f"{path / max(inside)}, or use Checkpointer."
+            f"{path / last}, or use Checkpointer."
         )
     problem = f"no {FILE} in it" if path.is_dir() else "a file" if path.exists() else "nothing"
     raise InputError(f"{path}: expected a checkpoint, found {problem}.")
 
 
-def names_in(parent: Path) -> set[str]:
-    """The names of the finished checkpoints in a directory."""
+def names_in(parent: Path, pattern: str = ".*") -> set[str]:
+    """The finished checkpoints in a directory. It looks into no entry that does not match."""
     with reporting(parent):
         entries = [entry.name for entry in parent.iterdir()] if parent.is_dir() else []
     names = {old[1] if (old := _OLD.fullmatch(name)) else name for name in entries}
-    return {name for name in names if find(parent / name)}
+    return {name for name in names if re.fullmatch(pattern, name) and find(parent / name)}
 
 
-class Scratch:
-    """A directory beside ``path``, locked for as long as it is in use."""
+class Scratch(Staging):
+    """Beside ``path``. ``content`` is where a new checkpoint is written."""
 
     def __init__(self, path: Path) -> None:
-        self.directory = path.with_name(f".{path.name}.tmp-{uuid.uuid4().hex[:12]}")
-        self.content = self.directory / "checkpoint"
         with reporting(path):
             absent = [parent for parent in path.parents if not parent.exists()]
-            self.directory.mkdir(parents=True)
+            super().__init__(path.with_name(f".{path.name}.tmp-{uuid.uuid4().hex[:12]}"))
             for parent in absent:
                 flush(parent.parent)
-            self._lock = (self.directory / "lock").open("wb")
-        with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
-            fcntl.flock(self._lock, fcntl.LOCK_EX)
-
-    def discard(self) -> None:
-        self._lock.close()
-        shutil.rmtree(self.directory, ignore_errors=True)
+        self.content = self.directory / "checkpoint"
 
 
 def sweep(parent: Path, name: str | None = None) -> None:
     """Clears what killed saves left in ``parent``, or only those of the checkpoint ``name``."""
     for entry in list(parent.iterdir()) if parent.is_dir() else []:
         if (scratch := _SCRATCH.fullmatch(entry.name)) and name in (None, scratch[1]):
-            with contextlib.suppress(OSError), (entry / "lock").open("ab") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(entry)
+            clear_if_abandoned(entry)
         old = _OLD.fullmatch(entry.name)
         if old and name in (None, old[1]) and find(entry) and (parent / old[1] / FILE).exists():
             _remove(parent / old[1], [entry])
@@ -99,7 +97,7 @@ def check_free(path: Path, overwrite: bool) -> None:
             raise InputError(
                 f"{path} already holds a checkpoint. Pass overwrite=True to replace it."
             )
-    elif path.exists() and (not path.is_dir() or any(path.iterdir())):
+    elif not _is_vacant(path):
         raise InputError(
             f"{path}: expected nothing, an empty directory or a checkpoint, found "
             f"{'other files' if path.is_dir() else 'a file'}. Choose another path."
@@ -114,6 +112,8 @@ def commit(scratch: Scratch, manifest: bytes, path: Path, overwrite: bool) -> No
         for entry in [*scratch.content.rglob("*"), scratch.content]:
             flush(entry)
         check_free(path, overwrite)
+        if replaced := find(path):
+            _carry_over(replaced, scratch.content)
         if (path / FILE).exists():
             _trash(_old(path), scratch.directory / "older")
             path.rename(_old(path))
@@ -125,6 +125,22 @@ def commit(scratch: Scratch, manifest: bytes, path: Path, overwrite: bool) -> No
             raise
         flush(path.parent)
         _trash(_old(path), scratch.directory / "old")
+
+
+def _carry_over(replaced: Path, content: Path) -> None:
+    """Keeps what a user has put in a checkpoint. It is not moved, since a kill would lose it."""
+    for entry in replaced.iterdir():
+        twin = content / entry.name
+        if entry.name in ORBAX_NAMES or twin.exists():
+            continue
+        if entry.is_symlink():
+            twin.symlink_to(entry.readlink())
+        elif entry.is_dir():
+            shutil.copytree(entry, twin, symlinks=True, copy_function=link_or_copy)
+        else:
+            link_or_copy(entry, twin)
+    for folder, _, _ in os.walk(content):
+        flush(Path(folder))
 
 
 def delete(path: Path) -> None:
@@ -150,6 +166,10 @@ def reporting(path: Path) -> Iterator[None]:
         raise
     except OSError as error:
         raise StoreError(f"{path}: {error}.") from error
+
+
+def _is_vacant(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
 def _old(path: Path) -> Path:

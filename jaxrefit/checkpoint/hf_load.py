@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrefit.checkpoint import arrays
 from jaxrefit.checkpoint.directory import local_path
-from jaxrefit.checkpoint.hf_names import Names, Piece, extent, pieces_of, tiling_problem
+from jaxrefit.checkpoint.hf_names import Names, Piece, check_used, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import can_cast, converted, same_bits, ties_of
 from jaxrefit.checkpoint.messages import listed, one_sided
 from jaxrefit.core import hf_directory
@@ -56,6 +56,7 @@ def load_hf(
     """
     target = list_hf(directory) if target is None else target
     flat = flatten(clone_modules(target))
+    check_used(names, flat.paths)
     with hf_directory.Reader(local_path(directory)) as files:
         config = files.directory / hf_directory.CONFIG
         settings = hf_directory.read_json(config) if tied is None and config.exists() else None
@@ -105,7 +106,9 @@ class _Plan:
                 self.absent.add(piece.name)
                 continue
             self.boxes[name].add(piece.in_tensor)
-            dtype = self.files.tensors[name].dtype
+            shape, dtype = self.files.tensors[name]
+            if piece.stops_short(shape):  # ignore= excuses unused slices, and never a wrong shape.
+                self.problems[name] = f"expected shape {extent([piece.in_tensor])}, found {shape}"
             if dtype != leaf.dtype and not (cast and can_cast(dtype, leaf.dtype)):
                 advice = "; cast=True converts it" if can_cast(dtype, leaf.dtype) else ""
                 self.problems[name] = f"expected {leaf.dtype} for {label}, found {dtype}{advice}"

@@ -1,6 +1,6 @@
 """Which part of which Hugging Face tensor each part of a leaf is."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxrefit.checkpoint.arrays import Box, whole
+from jaxrefit.checkpoint.messages import one_sided
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.paths import Path
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Piece:
 
     Attributes:
         reshaped: The shape of the leaf's box just before ``axes`` are put in order.
+        unbounded: The axes on which ``tensor_index`` runs to the tensor's end.
     """
 
     name: str
@@ -53,6 +56,14 @@ class Piece:
     in_tensor: Box
     reshaped: Shape
     axes: tuple[int, ...]
+    unbounded: tuple[int, ...]
+
+    def stops_short(self, shape: Shape) -> bool:
+        """Whether a tensor of this shape goes on where the piece should reach its end."""
+        return any(
+            axis in self.unbounded and len(range(r.start, length, r.step)) > len(r)
+            for axis, (r, length) in enumerate(zip(self.in_tensor, shape, strict=False))
+        )
 
     def to_tensor(self, part: np.ndarray) -> np.ndarray:
         return part.reshape(self.reshaped).transpose(self.axes).reshape(_shape(self.in_tensor))
@@ -60,6 +71,17 @@ class Piece:
     def to_leaf(self, part: np.ndarray) -> np.ndarray:
         part = part.reshape([self.reshaped[axis] for axis in self.axes])
         return part.transpose(np.argsort(self.axes)).reshape(_shape(self.in_leaf))
+
+
+def check_used(names: Names, paths: Iterable[Sequence[Path]]) -> None:
+    """A misspelt path would leave its leaf under its own name, and perhaps untransposed."""
+    if isinstance(names, Mapping):
+        known = {".".join(path) for ways in paths for path in ways}
+        if unused := {str(path) for path in names if path not in known}:
+            raise InputError(
+                f"names: expected the paths of leaves:{one_sided(unused, 'no such leaf', known)}\n"
+                "To use only some of a mapping, pass a function that looks paths up in it."
+            )
 
 
 def pieces_of(names: Names, path: str, shape: Shape) -> list[Piece]:
@@ -134,7 +156,8 @@ def _piece(tensor: HFTensor, shape: Shape) -> Piece:
     elif tensor.transpose is not False:
         axes = [axes[axis] for axis in tensor.transpose]
     lengths = iter(probe.transpose(axes).shape)
-    in_tensor = []
+    in_tensor: list[range] = []
+    unbounded = []
     for entry in _expanded(
         tensor.tensor_index, lambda entries: probe.ndim + sum(type(e) is int for e in entries)
     ):
@@ -144,8 +167,10 @@ def _piece(tensor: HFTensor, shape: Shape) -> Piece:
         span = range(start, start + length * step, step)
         if start < 0 or (part.stop is not None and range(start, part.stop, step) != span):
             raise ValueError(f"expected {length} indices counted from the start, found {entry}")
+        if part.stop is None:
+            unbounded.append(len(in_tensor))
         in_tensor.append(span)
-    return Piece(tensor.name, in_leaf, tuple(in_tensor), probe.shape, tuple(axes))
+    return Piece(tensor.name, in_leaf, tuple(in_tensor), probe.shape, tuple(axes), tuple(unbounded))
 
 
 def _expanded(index: Any, rank: Callable[[list[Any]], int]) -> list[Any]:

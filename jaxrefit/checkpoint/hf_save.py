@@ -13,11 +13,11 @@ from jax.typing import DTypeLike
 
 from jaxrefit.checkpoint import arrays, processes
 from jaxrefit.checkpoint.directory import local_path
-from jaxrefit.checkpoint.hf_names import Names, Piece, extent, pieces_of, tiling_problem
+from jaxrefit.checkpoint.hf_names import Names, Piece, check_used, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import HEAD, can_cast, converted, same_bits, ties_of
 from jaxrefit.core import hf_directory
 from jaxrefit.core.errors import InputError
-from jaxrefit.core.paths import format_path
+from jaxrefit.core.paths import format_path, is_quantization_state
 from jaxrefit.core.safetensors_io import TensorInfo, checked_info
 from jaxrefit.core.weights import flatten
 
@@ -39,12 +39,13 @@ def save_hf(
         weights: A pytree, an ``nnx.State`` or a module. A variable that a module shares is written
             once, and not as ``lm_head.weight`` if it has another name.
         names: As in ``load_hf``. None leaves a leaf out.
-        dtype: What floats of 16 bits or more are stored as. The default is each leaf's own dtype.
+        dtype: What floats of 16 bits or more are stored as, apart from quantization scales. The
+            default is each leaf's own dtype.
         config: The content of ``config.json``.
         tied: Maps a name to leave out to the name that must have the same bits. The default
             follows ``tie_word_embeddings`` in ``config``.
         max_shard_bytes: Above this size the weights are split over several files, with an index.
-        overwrite: Whether to replace weights that are in the directory. Other files stay.
+        overwrite: Whether to replace weights, or another ``config.json``. Other files stay.
 
     If arrays span processes, all of them make this call, and process 0 writes.
     """
@@ -88,7 +89,9 @@ class _Tensors:
 
     def __init__(self, weights: Any, names: Names, dtype: np.dtype | None) -> None:
         flat = flatten(weights)
-        self.leaves, self.dtype = flat.leaves, dtype
+        check_used(names, flat.paths)
+        self.leaves = flat.leaves
+        self.dtypes: dict[int, Any] = {}
         self.labels = [format_path(paths[0]) for paths in flat.paths]
         self.pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
         self.held: dict[int, np.ndarray] = {}
@@ -99,6 +102,8 @@ class _Tensors:
             ways = [pieces_of(names, ".".join(path), leaf.shape) for path in paths]
             if ways := [way for way in ways if way]:
                 arrays.check_values(leaf, self.labels[number])
+                own = dtype is None or not can_cast(leaf.dtype) or is_quantization_state(paths[0])
+                self.dtypes[number] = leaf.dtype if own else dtype
                 for piece in min(ways, key=lambda way: way[0].name == HEAD):
                     self.pieces[piece.name].append((number, piece))
         if not self.pieces:
@@ -107,9 +112,7 @@ class _Tensors:
 
     def _info(self, name: str) -> TensorInfo:
         numbers, boxes = zip(*((n, piece.in_tensor) for n, piece in self.pieces[name]), strict=True)
-        found = {self.leaves[n].dtype for n in numbers}
-        dtypes = {self.dtype if self.dtype is not None and can_cast(d) else d for d in found}
-        shape = extent(boxes)
+        dtypes, shape = {self.dtypes[n] for n in numbers}, extent(boxes)
         problem = "their dtypes differ" if len(dtypes) > 1 else tiling_problem(boxes, shape)
         if problem:
             sources = ", ".join(self.labels[n] for n in numbers[:4])

@@ -51,6 +51,7 @@ class Save:
         if differing := processes.differing({"path": str(path)}):
             raise InputError(f"Expected one path on every process, found {differing['path']}.")
         with processes.agreed(), directory.reporting(path):
+            storage.check_path(path)
             if jax.process_index() == 0:
                 directory.check_free(path, overwrite)
         taken = snapshot.take(state, detach=detach)

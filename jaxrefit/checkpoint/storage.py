@@ -6,21 +6,33 @@ that raise later, and leaves the other processes at a barrier.
 """
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import jax
 import numpy as np
 
 from jaxrefit.checkpoint.arrays import Box, own_settings, slices
 from jaxrefit.checkpoint.manifest import Entry
-from jaxrefit.core.errors import CorruptError, StoreError
+from jaxrefit.core.errors import CorruptError, InputError, StoreError
 from jaxrefit.core.sharding import host_zeros
 
 _CHECKPOINTABLE = "state"
 _INDEX_BYTES = 2**27
+ORBAX_NAMES = (_CHECKPOINTABLE, "_CHECKPOINT_METADATA", "commit_success.txt", "orbax.checkpoint")
+
+
+def check_path(directory: Path) -> None:
+    """TensorStore takes a backslash for a slash, and so would use another directory."""
+    if re.search(r"[\\\ud800-\udfff]", str(directory)):
+        raise InputError(
+            f"Expected a checkpoint's path in UTF-8 and with no backslash, found "
+            f"{str(directory)!r}. Rename that directory."
+        )
 
 
 def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]:
@@ -37,12 +49,42 @@ def start_save(directory: Path, arrays: Mapping[str, Any]) -> Callable[[], None]
     with _writing(), own_settings(), context:
         state = {_escaped(key): array for key, array in arrays.items()}
         response = ocp.save_async(directory, state, checkpointable_name=_CHECKPOINTABLE)
+    names = set(state)
 
     def finish() -> None:
         with _writing():
             response.result()
+            if jax.process_index() == 0:
+                _complete_index(directory / _CHECKPOINTABLE, names)
 
     return finish
+
+
+def _complete_index(root: Path, names: set[str]) -> None:
+    """Makes sure that a load will find every array, before an older checkpoint is given up.
+
+    Orbax merges the processes' indexes by a glob. Under a path such as ``layers=[1,2]`` that finds
+    none of them, and Orbax still reports success.
+    """
+    import tensorstore as ts
+
+    is_merged, context = (root / "manifest.ocdbt").exists(), ts.Context()
+    index = _open_index(root, context)  # Only indexes of one context can be merged.
+    if not is_merged:
+        with ts.Transaction(atomic=True) as transaction:
+            for own in sorted(root.glob("ocdbt.process_*")):
+                merged = index.with_transaction(transaction)
+                _open_index(own, context).experimental_copy_range_to(merged).result()
+    if absent := names - {key.decode().partition("/")[0] for key in index.list().result()}:
+        raise FileNotFoundError(f"Orbax reported success, but did not store {min(absent)}.")
+
+
+def _open_index(root: Path, context: Any = None) -> Any:
+    import tensorstore as ts
+
+    base, pool = {"driver": "file", "path": f"{root}/"}, {"total_bytes_limit": _INDEX_BYTES}
+    spec = {"driver": "ocdbt", "base": base, "cache_pool": pool}
+    return ts.KvStore.open(spec, context=context).result()
 
 
 def read(
@@ -51,12 +93,11 @@ def read(
     """Starts to read boxes of some arrays, and yields those of each as they arrive, unverified."""
     import tensorstore as ts
 
-    base = {"driver": "file", "path": f"{directory / _CHECKPOINTABLE}/"}
-    index = {"driver": "ocdbt", "base": base, "cache_pool": {"total_bytes_limit": _INDEX_BYTES}}
+    check_path(directory)
     zarr = {"driver": "zarr3", "fill_missing_data_reads": False}
     where = ""
     try:
-        store = ts.KvStore.open(index).result()
+        store = _open_index(directory / _CHECKPOINTABLE)
         opening = {
             key: ts.open(
                 zarr,

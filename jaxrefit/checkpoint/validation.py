@@ -25,6 +25,8 @@ def common_of(items: Items) -> Any:
 def validate(items: Items, hook: Callable[[Any], Any] | None = None) -> dict[str, list[Item]]:
     """Checks a state on all processes, and returns its items by key, a stack's in their order."""
     with processes.agreed():
+        if hook is not None and not callable(hook):
+            raise InputError(f"Expected a function of the plain values, found {hook!r:.80}.")
         groups = _grouped(items)
         compared = common_of(items)
         if hook is not None:

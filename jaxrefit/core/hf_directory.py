@@ -4,8 +4,8 @@ import contextlib
 import json
 import os
 import re
-import tempfile
-from collections.abc import Callable, Mapping
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,10 +14,14 @@ import numpy as np
 from jaxrefit.core import safetensors_io
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError, check_count
 from jaxrefit.core.safetensors_io import TensorInfo
+from jaxrefit.core.staging import Staging, clear_if_abandoned, flush, link_or_copy, write_durably
 
 SINGLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 MAX_SHARD_BYTES = 5 * 10**9
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
+_STAGING = re.compile(r"\.saving-[0-9a-f]{12}")
+
+_Shards = dict[str, dict[str, TensorInfo]]  # The tensors of each file.
 
 
 class Reader:
@@ -27,10 +31,15 @@ class Reader:
         self.directory = Path(directory)
         self.tensors: dict[str, TensorInfo] = {}
         self._files: dict[str, safetensors_io.Reader] = {}
-        single = (self.directory / SINGLE).exists()  # It wins over an index, as in transformers.
+        single = _exists(self.directory / SINGLE)  # It wins over an index, as in transformers.
         listed = {} if single else _weight_map(self.directory)
         with contextlib.ExitStack() as stack:
             for name in [SINGLE] if single else sorted(set(listed.values())):
+                if not _exists(self.directory / name):
+                    raise CorruptError(
+                        f"{self.directory / name} is missing, though the index lists it. "
+                        "Copy or download it again."
+                    )
                 file = stack.enter_context(safetensors_io.Reader(self.directory / name))
                 if twice := file.tensors.keys() & self.tensors.keys():
                     raise CorruptError(f"{file.path}: {min(twice)}: an earlier shard holds it too.")
@@ -77,85 +86,136 @@ def write(
     fetch: Callable[[str], Any] | None = None,
     *,
     config: Mapping[str, Any] | None = None,
+    copies: Sequence[Path] = (),
     max_shard_bytes: int = MAX_SHARD_BYTES,
     overwrite: bool = False,
 ) -> None:
-    """Writes a model's weights, and its ``config.json`` if given. Other files are left alone.
+    """Writes a model's weights, its ``config.json`` if given, and ``copies`` of other files.
 
-    ``tensors`` and ``fetch`` are as in ``safetensors_io.chunks``. Every file is complete before any
-    is moved into place, so a failed write leaves earlier weights as they were.
+    ``tensors`` and ``fetch`` are as in ``safetensors_io.chunks``. Wherever a write fails or is
+    killed, a reader finds all the earlier weights or all the new ones. Other files are left alone.
     """
     directory = Path(directory)
     infos = {name: safetensors_io.checked_info(name, tensor) for name, tensor in tensors.items()}
     shards = _shards(infos, check_count("max_shard_bytes", max_shard_bytes, 1))
-    texts = {} if config is None else {CONFIG: _config_text(config)}
-    if SINGLE not in shards:
-        weight_map = {name: file for file, shard in shards.items() for name in shard}
-        total = sum(info.nbytes for info in infos.values())
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        texts[INDEX] = json.dumps(index, indent=2, sort_keys=True)
+    others = {} if config is None else {CONFIG: _config_bytes(config)}
     try:
+        others |= {file.name: file.read_bytes() for file in copies}
         directory.mkdir(parents=True, exist_ok=True)
-        old = {file.name for file in directory.iterdir() if _holds_weights(file.name)}
-        if old and not overwrite:
-            raise InputError(
-                f"{directory} already holds weights ({min(old)}). "
-                "Pass overwrite=True to replace them."
-            )
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=directory) as staging:
+        old = _weight_files(directory)
+        if not overwrite:
+            _check_free(directory, old, others)
+        _sweep(directory)
+        staging = Staging(directory / f".saving-{uuid.uuid4().hex[:12]}")
+        try:
             for file, shard in shards.items():
                 source = fetch or tensors.__getitem__
-                safetensors_io.write(Path(staging, file), shard, {"format": "pt"}, source)
-            for file, text in texts.items():
-                write_durably(Path(staging, file), f"{text}\n".encode())
-            # Shards are replaced one by one, and a reader must never find a mix of old and new.
-            if SINGLE not in shards:
-                (directory / INDEX).unlink(missing_ok=True)
-            for file in [*shards, *texts]:
-                Path(staging, file).replace(directory / file)
-        for file in old.difference(shards, texts):
-            (directory / file).unlink(missing_ok=True)
-        flush(directory)
+                safetensors_io.write(staging.directory / file, shard, {"format": "pt"}, source)
+            for file, data in others.items():
+                write_durably(staging.directory / file, data)
+            _move_weights(staging.directory, shards, collides=not old.isdisjoint(shards))
+            for file in others:
+                (staging.directory / file).replace(directory / file)
+            flush(directory)
+            for file in old.difference(shards, [] if SINGLE in shards else [INDEX]):
+                (directory / file).unlink(missing_ok=True)
+            flush(directory)
+        finally:
+            staging.release()
+            if staging.directory.name not in _listed(directory):
+                staging.discard()
+        _sweep(directory)
     except RefitError:
         raise
     except OSError as error:
         raise StoreError(f"{directory}: cannot write there: {error}.") from error
 
 
-def write_durably(file: Path, data: bytes) -> None:
-    file.write_bytes(data)
-    flush(file)
+def _check_free(directory: Path, weights: Collection[str], others: Mapping[str, bytes]) -> None:
+    if weights:
+        raise InputError(
+            f"{directory} already holds weights ({min(weights)}). "
+            "Pass overwrite=True to replace them."
+        )
+    for name, data in others.items():
+        if (file := directory / name).exists() and file.read_bytes() != data:
+            raise InputError(
+                f"{file} exists, with other content. Pass overwrite=True to replace it."
+            )
 
 
-def flush(path: Path) -> None:
-    """Makes a file's data, or a directory's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
+def _move_weights(staging: Path, shards: _Shards, *, collides: bool) -> None:
+    """Shards are replaced one by one, so meanwhile the index leads to those in ``staging``."""
+    directory, spare = staging.parent, staging / "next"
+    if SINGLE in shards:
+        (staging / SINGLE).replace(directory / SINGLE)
+        return
+
+    def set_index(prefix: str) -> None:
+        weight_map = {name: prefix + file for file, shard in shards.items() for name in shard}
+        total = sum(info.nbytes for shard in shards.values() for info in shard.values())
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_durably(spare, f"{json.dumps(index, indent=2, sort_keys=True)}\n".encode())
+        flush(staging)
+        flush(directory)
+        spare.replace(directory / INDEX)
+        flush(directory)
+
+    if collides:
+        set_index(f"{staging.name}/")
+    for file in shards:
+        if collides:
+            link_or_copy(staging / file, spare)
+        (spare if collides else staging / file).replace(directory / file)
+    set_index("")
+
+
+def _sweep(directory: Path) -> None:
+    listed = _listed(directory)
+    for entry in list(directory.iterdir()):
+        if _STAGING.fullmatch(entry.name) and entry.name not in listed:
+            clear_if_abandoned(entry)
+
+
+def _listed(directory: Path) -> set[str]:
+    """The directory's entries that its index leads to, if it has a sound one."""
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        return {file.partition("/")[0] for file in _weight_map(directory).values()}
+    except RefitError:
+        return set()
 
 
-def _holds_weights(file: str) -> bool:
-    return file in (SINGLE, INDEX) or bool(_SHARD.fullmatch(file))
+def _weight_files(directory: Path) -> set[str]:
+    """Some models name their shards in a way of their own, which only the index tells."""
+    listed = {name for name in _listed(directory) if name.endswith(".safetensors")}
+    known = {SINGLE, INDEX, *listed}
+    names = (entry.name for entry in directory.iterdir())
+    return {name for name in names if name in known or _SHARD.fullmatch(name)}
+
+
+def _exists(file: Path) -> bool:
+    try:
+        return file.exists()
+    except OSError as error:
+        raise StoreError(f"{file}: cannot read it: {error.strerror}.") from error
 
 
 def _weight_map(directory: Path) -> dict[str, str]:
     index = directory / INDEX
-    if not index.exists():
+    if not _exists(index):
         found = "neither" if directory.is_dir() else "no such directory"
         raise InputError(f"{directory}: expected {SINGLE} or {INDEX}, found {found}.")
     listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict):
         raise CorruptError(f"{index}: weight_map: expected a mapping, found {listed!r}.")
     for name, file in listed.items():
-        inside = isinstance(file, str) and not Path(file).is_absolute() and "\0" not in file
+        inside = isinstance(file, str) and file.isprintable() and not Path(file).is_absolute()
         if not inside or ".." in Path(file).parts:
             raise CorruptError(f"{index}: {name}: expected a file in {directory}, found {file!r}.")
     return listed
 
 
-def _shards(infos: dict[str, TensorInfo], limit: int) -> dict[str, dict[str, TensorInfo]]:
+def _shards(infos: dict[str, TensorInfo], limit: int) -> _Shards:
     """Fills files in order. A tensor above the limit gets one to itself."""
     shards: list[dict[str, TensorInfo]] = [{}]
     size = 0
@@ -170,8 +230,8 @@ def _shards(infos: dict[str, TensorInfo], limit: int) -> dict[str, dict[str, Ten
     return {f"model-{i:05d}-of-{len(shards):05d}.safetensors": s for i, s in enumerate(shards, 1)}
 
 
-def _config_text(config: Mapping[str, Any]) -> str:
+def _config_bytes(config: Mapping[str, Any]) -> bytes:
     try:
-        return json.dumps({**config}, indent=2)
+        return f"{json.dumps({**config}, indent=2)}\n".encode()
     except (TypeError, ValueError) as error:
         raise InputError(f"config: expected a mapping that JSON can hold, but {error}.") from None

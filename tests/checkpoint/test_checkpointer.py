@@ -1,6 +1,7 @@
 import errno
 import os
 import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,72 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(tmp_path):
     jr.save_checkpoint(tmp_path / "link", {"v": noise((2,))}, overwrite=True)
     assert_same_bits(jr.load_checkpoint(path), {"v": noise((2,))})
     assert names_in(path.parent) == ["c"]
+
+
+def test_what_a_user_put_in_a_checkpoint_outlives_an_overwrite(tmp_path):
+    jr.save_checkpoint(path := tmp_path / "c", {"w": noise((4,))})
+    assert names_in(path) == sorted([*storage.ORBAX_NAMES, "jaxrefit.json"])
+    jr.save_checkpoint(path / "best", {"n": 1})
+    (path / "notes.txt").write_text("mine")
+    (path / "data").symlink_to("absent")
+    jr.save_checkpoint(path, {"n": 2}, overwrite=True)
+    assert names_in(path) == ["best", "data", "jaxrefit.json", "notes.txt"]
+    assert (jr.load_checkpoint(path), jr.load_checkpoint(path / "best")) == ({"n": 2}, {"n": 1})
+    assert (path / "notes.txt").read_text() == "mine"
+
+
+def test_an_empty_directory_does_not_hide_what_a_killed_overwrite_left(tmp_path):
+    jr.save_checkpoint(path := tmp_path / "c", {"n": 1})
+    path.rename(tmp_path / ".c.old")
+    path.mkdir()
+    with pytest.raises(jr.RefitError, match="overwrite=True"):
+        jr.save_checkpoint(path, {"n": 2})
+    assert jr.load_checkpoint(path) == {"n": 1}
+    jr.save_checkpoint(path, {"n": 2}, overwrite=True)
+    assert (jr.load_checkpoint(path), names_in(tmp_path)) == ({"n": 2}, ["c"])
+
+
+def test_a_path_is_not_a_pattern(tmp_path):
+    state = on_device({"w": noise((8, 4)), "v": noise((4,))}, sharding((2,), "x"))
+    with jr.Checkpointer(tmp_path / "layers=[1,2] *?%41", keep=1) as checkpointer:
+        checkpointer.save(0, state)
+        assert_same_bits(checkpointer.load(state), state)
+
+
+def test_a_save_that_stored_too_little_replaces_nothing(tmp_path, monkeypatch):
+    jr.save_checkpoint(tmp_path, {"n": 1})
+    from orbax.checkpoint import v1 as ocp
+
+    save = ocp.save_async
+    monkeypatch.setattr(ocp, "save_async", lambda to, x, **rest: save(to, {"a": x["a"]}, **rest))
+    with pytest.raises(jr.RefitError, match="did not store b"):
+        jr.save_checkpoint(tmp_path, {"a": noise((2,)), "b": noise((2,))}, overwrite=True)
+    assert jr.load_checkpoint(tmp_path) == {"n": 1}
+
+
+def test_a_neighbour_that_may_not_be_read_is_not_looked_into(tmp_path, monkeypatch):
+    (tmp_path / "lost+found").mkdir()
+    exists = Path.exists
+
+    def guarded(path):
+        if path.parent.name == "lost+found":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return exists(path)
+
+    monkeypatch.setattr(Path, "exists", guarded)
+    with jr.Checkpointer(tmp_path, keep=1) as checkpointer:
+        checkpointer.save(4, {})
+        assert checkpointer.steps() == [4]
+
+
+@pytest.mark.parametrize("name", ["a\\b", "\udcff", "\ud800", "~no such user", 300 * "x"], ids=len)
+def test_a_path_that_cannot_be_used_is_refused_before_any_write(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(jr.RefitError, match=r"Expected|too long"):
+        jr.save_checkpoint(name, {"w": noise((2,))})
+    with pytest.raises(jr.RefitError):
+        jr.checkpoint.list_hf(name)
+    assert names_in(tmp_path) == []
 
 
 @pytest.mark.parametrize("path", ["", None, 3, "s3://bucket/run", "a\0"], ids=repr)

@@ -146,6 +146,12 @@ def test_casts_are_explicit_and_never_overflow(tmp_path):
         save_hf(tmp_path, weights, dtype="int8")
 
 
+def test_dtype_spares_quantization_scales(tmp_path):
+    scales = noise((2,), np.float32)
+    save_hf(tmp_path, {"w": {"block8_scales": scales}, "b": scales}, dtype=BF16)
+    assert_same_bits(read(tmp_path), {"w.block8_scales": scales, "b": scales.astype(BF16)})
+
+
 def test_a_mismatch_lists_every_kind_of_problem(tmp_path):
     write(tmp_path, {"norm.weight": noise((2,)), "b": noise((2, 3)), "inv_freq": noise((1,))})
     with pytest.raises(jr.RefitError) as caught:
@@ -176,6 +182,23 @@ def test_bad_names_are_refused(source, message, tmp_path):
     write(tmp_path, {"w": noise((2, 3))})
     with pytest.raises(jr.RefitError, match=message):
         load_hf(tmp_path, abstract({"w": noise((2, 3))}), names={"w": source})
+
+
+@pytest.mark.parametrize(
+    ("shape", "index"), [((2, 4), ...), ((4, 2), ...), ((2,), 1), ((2, 4), np.s_[1:])]
+)
+def test_ignore_excuses_no_wrong_shape(shape, index, tmp_path):
+    write(tmp_path, {"w": noise((4, 4))})
+    names = {"w": HFTensor("w", tensor_index=index)}
+    with pytest.raises(jr.RefitError, match=r"found \(4, 4\)"):
+        load_hf(tmp_path, {"w": noise(shape)}, names=names, ignore=".*")
+
+
+def test_a_misspelt_path_in_names_is_refused(tmp_path):
+    write(tmp_path, weights := {"kernel": noise((4, 4))})
+    for call, directory in ((load_hf, tmp_path), (save_hf, tmp_path / "out")):
+        with pytest.raises(jr.RefitError, match="kernal: no such leaf"):
+            call(directory, weights, names={"kernal": HFTensor("kernel", transpose=True)})
 
 
 def test_two_leaves_cannot_be_saved_under_one_name(tmp_path):

@@ -48,10 +48,10 @@ def test_two_processes_and_one_read_each_other_and_fail_together(tmp_path):
             output = process.communicate(timeout=240)[0]
             assert "finished" in output, output
 
-    assert not (tmp_path / "nowhere").exists() and names_in(tmp_path / "run") == ["2", "3"]
+    assert not (tmp_path / "nowhere").exists() and names_in(tmp_path / "run [2]") == ["2", "3"]
     target = abstract(state, sharding((2,), None, "x"))
-    loaded, missing, _ = jr.load_checkpoint(tmp_path / "run/2", target, strict="return_all")
+    loaded, missing, _ = jr.load_checkpoint(tmp_path / "run [2]/2", target, strict="return_all")
     assert_same_bits(loaded, state)
     assert missing == {"at", "host", "key"}
     with pytest.raises(jr.RefitError, match="at is a ShardedObject of 2 processes"):
-        jr.load_checkpoint(tmp_path / "run/2")
+        jr.load_checkpoint(tmp_path / "run [2]/2")

@@ -66,7 +66,7 @@ def main(index, directory):
     warnings = []
     logging.getLogger("jaxrefit.checkpoint.validation").addFilter(warnings.append)
     state |= {"at": ShardedObject(10 + index), "host": f"host {index}", "key": jax.random.key(1)}
-    with jr.Checkpointer(directory / "run", keep=1) as checkpointer:
+    with jr.Checkpointer(directory / "run [2]", keep=1) as checkpointer:
         checkpointer.save(1, {"step": 1})
         checkpointer.save(2, state)
         assert checkpointer.steps() == [2]
@@ -99,7 +99,7 @@ def main(index, directory):
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, usual[1]))
     refused("was not saved", jr.save_checkpoint, nowhere, plain)
     resource.setrlimit(resource.RLIMIT_FSIZE, usual)
-    jr.save_checkpoint(directory / "run" / "3", plain)
+    jr.save_checkpoint(directory / "run [2]" / "3", plain)
 
 
 if __name__ == "__main__":

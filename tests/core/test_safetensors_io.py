@@ -1,4 +1,8 @@
+import errno
+import fcntl
 import json
+import os
+import shutil
 
 import numpy as np
 import pytest
@@ -6,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 import jaxrefit as jr
-from jaxrefit.core import hf_directory, safetensors_io
+from jaxrefit.core import hf_directory, safetensors_io, staging
 from jaxrefit.core.bits import DTYPES
 from tests.support import assert_same_bits, noise
 
@@ -127,13 +131,75 @@ def test_a_directory_is_sharded_and_replaced_with_nothing_stale(tmp_path):
     assert_same_bits(read_all(hf_directory.Reader(tmp_path)), first)
 
 
+@pytest.mark.parametrize("links", [True, False])
+@pytest.mark.parametrize(("before", "after"), [(16, 16), (16, 32), (16, 48), (48, 16)])
+def test_a_kill_between_two_renames_leaves_one_whole_model(
+    before, after, links, tmp_path, monkeypatch
+):
+    """A copy of the directory at some moment is what a kill at that moment would leave."""
+    old, new = ({name: noise((8,), seed=n) for name in "abc"} for n in (0, 1))
+    hf_directory.write(model := tmp_path / "model", old, max_shard_bytes=before)
+    copies, seen = [], []
+
+    def copying(operation):
+        def wrapped(*arguments, **options):
+            copies.append(shutil.copytree(model, tmp_path / str(len(copies))))
+            if operation.__name__ == "link" and not links:
+                raise OSError(errno.EPERM, "No hard links here")
+            return operation(*arguments, **options)
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        for name in ("link", "replace", "unlink"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        hf_directory.write(model, new, max_shard_bytes=after, overwrite=True)
+    for copy in [*copies, model]:
+        with pytest.raises(KeyError):  # Nor does a write that fails take what the kill left.
+            hf_directory.write(copy, old, {}.__getitem__, overwrite=True)
+        found = read_all(hf_directory.Reader(copy))
+        seen.append(found["a"].tobytes() == new["a"].tobytes())
+        assert_same_bits(found, new if seen[-1] else old)
+        hf_directory.write(copy, old, overwrite=True)
+        assert [file.name for file in copy.iterdir()] == ["model.safetensors"]
+    assert seen == sorted(seen) and set(seen) == {False, True}
+
+
+def test_shards_of_any_name_go_and_a_config_stays_unless_asked(tmp_path):
+    tensors = {"a": noise((2,))}
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(jr.RefitError, match=r"config\.json exists"):
+        hf_directory.write(tmp_path, tensors, config={"a": 1})
+    for file in ("part-1.safetensors", "mine.safetensors"):
+        safetensors_io.write(tmp_path / file, tensors)
+    (tmp_path / hf_directory.INDEX).write_text('{"weight_map": {"a": "part-1.safetensors"}}')
+    hf_directory.write(tmp_path, tensors, overwrite=True)
+    assert sorted(file.stem for file in tmp_path.iterdir()) == ["config", "mine", "model"]
+
+
+def test_a_staging_directory_in_use_is_never_cleared(tmp_path, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        staging.clear_if_abandoned(tmp_path / "s")
+        fcntl.flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", overtaken)
+    held = staging.Staging(tmp_path / "s")
+    staging.clear_if_abandoned(held.directory)
+    assert held.directory.is_dir()
+    held.release()
+    staging.clear_if_abandoned(held.directory)
+    assert not held.directory.exists()
+
+
 @pytest.mark.parametrize(
     ("weight_map", "message"),
     [
         (None, "expected a mapping"),
         ({"a": "../one"}, "expected a file in"),
         ({"a": 1}, "expected a file in"),
-        ({"a": "three"}, "cannot read"),
+        ({"a": "\ud800"}, "expected a file in"),
+        ({"a": "three"}, "three is missing"),
         ({"a": "one", "b": "one"}, "found it in no shard"),
         ({"a": "one", "b": "two"}, "an earlier shard holds it too"),
     ],

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,12 +76,13 @@ def save_version(
                 return reader.view(name) if name in model.frozen else arrays[name]
 
         hf_directory.write(
-            target, tensors, fetch, max_shard_bytes=max_shard_bytes, overwrite=overwrite
+            target,
+            tensors,
+            fetch,
+            copies=extras,
+            max_shard_bytes=max_shard_bytes,
+            overwrite=overwrite,
         )
-    with reporting(target):
-        for file in extras:
-            (target / file.name).unlink(missing_ok=True)  # It may be a link into a shared cache.
-            shutil.copyfile(file, target / file.name)
     assert source.version is not None
     return source.version
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxrefit.core.errors import CorruptError, InputError, MismatchError, SupersededError
-from jaxrefit.core.hf_directory import flush, read_json, write_durably
+from jaxrefit.core.hf_directory import read_json
+from jaxrefit.core.staging import flush, write_durably
 from jaxrefit.delta.index import natural, parsing, typed
 from jaxrefit.export.formats.baseline import Baseline
 from jaxrefit.export.formats.slime import Delta

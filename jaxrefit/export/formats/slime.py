@@ -11,6 +11,7 @@ import zstandard
 from jaxrefit.core import hf_directory, safetensors_io
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.core.safetensors_io import TensorInfo
+from jaxrefit.core.staging import flush, write_durably
 from jaxrefit.delta.index import parsing
 from jaxrefit.delta.tiles import decompress
 from jaxrefit.export.formats.baseline import Baseline
@@ -46,8 +47,8 @@ class Delta:
         if self._frames:
             safetensors_io.write(path / _FILE, self._frames, self._marks)
         index = json.dumps(_index(self._version, list(self._frames)), indent=2)
-        hf_directory.write_durably(path / hf_directory.INDEX, f"{index}\n".encode())
-        hf_directory.flush(path)
+        write_durably(path / hf_directory.INDEX, f"{index}\n".encode())
+        flush(path)
 
     @staticmethod
     def commit(staged: Path, path: Path) -> None:
