@@ -24,18 +24,25 @@ def unstack(prefix: str, *, axis: int = 0) -> Transform:
 
     def transform(weights: Any) -> Any:
         named, layers = Named(weights, "unstack"), []
-        names, matched = list(named.leaves), False
+        names, firsts = list(named.leaves), dict[str, tuple[str, int]]()
         for name in names:
             keys = name.split(".")
             heads = (".".join(keys[:depth]) for depth in range(1, len(keys) + 1))
             head = next((head for head in heads if pattern.match(head) is not None), None)
             if head is not None:
-                leaf, matched = named.leaves.pop(name), True
-                at = _axis(axis, leaf, label("unstack", name, leaf))
+                leaf = named.leaves.pop(name)
+                at = _axis(axis, leaf, where := label("unstack", name, leaf))
+                first, count = firsts.setdefault(head, (name, leaf.shape[at]))
+                if not 0 < leaf.shape[at] == count:
+                    expected = f"{count} slices, as {first} has" if count else "some slices"
+                    raise InputError(
+                        f"{where}: on axis {axis}, expected {expected}, found {leaf.shape[at]}. "
+                        "Name the axis that is stacked, or narrow the prefix."
+                    )
                 homes = [*range(at), None, *range(at, leaf.ndim - 1)]
                 pieces = moved(functools.partial(_unstacked, axis=at), [leaf], homes)
                 layers += [(f"{head}.{n}{name[len(head) :]}", x) for n, x in enumerate(pieces)]
-        if not matched:
+        if not firsts:
             raise pattern.unused(names)
         for name, leaf in layers:
             named.add(name, leaf)

@@ -101,9 +101,10 @@ def test_sharded_masters_are_mapped_and_narrowed(tmp_path):
     assert run.serves(8, served(masters + 0.002), base_version=7)
 
 
-def test_a_tied_head_and_frozen_tensors_are_not_sent(tmp_path):
+@pytest.mark.parametrize("config", [{"tie_word_embeddings": True}, {"model_type": "gemma"}])
+def test_a_tied_head_and_frozen_tensors_are_not_sent(tmp_path, config):
     embed, tower = noise((16, 8)), {"visual.w": noise((4,))}
-    run = Run(tmp_path, "vllm", {EMBED: embed, **tower}, config={"tie_word_embeddings": True})
+    run = Run(tmp_path, "vllm", {EMBED: embed, **tower}, config=config)
     new = step(embed, 0.5)
     with pytest.raises(jr.RefitError, match=r"(?s)visual.w: in .*model, but not in.*frozen="):
         run.feed().write({EMBED: new})

@@ -157,6 +157,8 @@ A, B = np.zeros((2, 3), np.float32), np.zeros(4, np.float32)
         (lambda: ex.rename([]), "expected a mapping"),
         (lambda: ex.unstack("layers"), "matches none"),
         (lambda: ex.unstack("l", axis=1), r"l.b of shape \(4,\): it has no axis 1"),
+        (lambda: ex.unstack("l"), r"l.b .* expected 2 slices, as l.a has, found 4"),
+        (lambda: ex.chain(ex.apply("l.a", lambda x: x[:0]), ex.unstack("l")), "some slices"),
         (lambda: ex.unstack("l", axis=1.0), "expected an integer"),
         (lambda: ex.transpose("l.*"), "l.b .* no axis -2"),
         (lambda: ex.transpose("l.a", (0, 0)), "each of its axes once"),

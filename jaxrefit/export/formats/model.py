@@ -39,7 +39,9 @@ class Model:
         with hf_directory.Reader(self.directory) as reader:
             self.tensors = reader.tensors
         file = self.directory / hf_directory.CONFIG
-        ties = ties_of(None, hf_directory.read_json(file) if file.exists() else None)
+        # A config leaves the key out where tying is its model's default, as Gemma's does.
+        config = hf_directory.read_json(file) if file.exists() else {}
+        ties = ties_of(None, {"tie_word_embeddings": True} | config)
         pairs = [*ties.items(), *((kept, name) for name, kept in ties.items())]
         self._stand_ins = {a: b for a, b in pairs if a not in self.tensors and b in self.tensors}
         patterns = [] if frozen is None else patterns_of(frozen, "frozen")
