@@ -15,8 +15,10 @@ import xxhash
 from jax import lax
 
 from jaxrefit.core.batches import Batch
+from jaxrefit.core.group import Group, processes_of
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.sharding import Layout, Program, per_shard, shard_words
+from jaxrefit.core.shares import PLACEMENT, held_share, placement
 from jaxrefit.core.tree import Tree
 from jaxrefit.core.weights import flatten
 
@@ -27,15 +29,25 @@ def digest(tree: Any) -> str:
     """A fingerprint of the paths, shapes, dtypes and bits of some weights.
 
     It is the same on every mesh, and for a module, its state and the same leaves in a dict. It
-    guards against accidents: someone who wants a collision can make one.
+    guards against accidents: someone who wants a collision can make one. If the weights span
+    processes, each of those must call it.
 
     >>> digest({"w": jnp.zeros(3)}) == digest({"w": np.zeros(3, np.float32)})
     True
     >>> digest({"w": jnp.zeros(3)}) == digest({"w": -jnp.zeros(3)})
     False
     """
-    weights = Tree.of(flatten(tree))
-    return combine(weights.schema, tree_sums(weights))
+    group = _group(processes_of(tree))
+    group.begin()
+    with group.reporting():
+        weights = Tree.of(flatten(tree), may_span=not group.alone)
+        group.decide("digest", placement(weights, group), functools.partial(group.same, PLACEMENT))
+        return combine(weights.schema, group.total("sums", tree_sums(held_share(weights, group))))
+
+
+@functools.cache
+def _group(processes: tuple[int, ...]) -> Group:
+    return Group("digest", processes=processes)
 
 
 def combine(schema: Schema, sums: np.ndarray) -> str:
@@ -53,8 +65,10 @@ def tree_sums(tree: Tree, load: Callable[[Batch], list[jax.Array]] | None = None
 
 def leaf_sums(leaves: Sequence[jax.Array], layout: Layout) -> np.ndarray:
     """Reads leaves in full, on their devices, and returns their sums: ``[leaves, 2]``."""
-    by_shard = sums_program(layout)(list(leaves), layout.starts.astype(np.uint32))
-    return np.asarray(by_shard).sum(axis=0, dtype=np.uint32)
+    by_shard = np.asarray(sums_program(layout)(list(leaves), layout.origins.astype(np.uint32)))
+    if layout.window:
+        by_shard = by_shard * np.array(layout.window.factors, np.uint32)[:, None, None]
+    return by_shard.sum(axis=0, dtype=np.uint32)
 
 
 def add_changes(
@@ -64,14 +78,17 @@ def add_changes(
     coordinates: Sequence[np.ndarray],
     old: np.ndarray,
     new: np.ndarray,
+    factors: np.ndarray | None = None,
 ) -> None:
-    """Updates ``sums`` in place for words that went from ``old`` to ``new`` in ``leaves``."""
+    """Updates ``sums`` in place for words that went from ``old`` to ``new`` in ``leaves``.
+
+    ``factors`` has, for each word, that of its shard in the layout's window.
+    """
     keys = _position_keys([axis.astype(np.uint32) for axis in coordinates], layout)
     runs = np.flatnonzero(np.diff(leaves, prepend=-1))
     for lane, (before, after) in enumerate(zip(_lanes(keys, old), _lanes(keys, new), strict=True)):
-        np.add.at(
-            sums[:, lane], leaves[runs], np.add.reduceat(after - before, runs, dtype=np.uint32)
-        )
+        steps = after - before if factors is None else (after - before) * factors
+        np.add.at(sums[:, lane], leaves[runs], np.add.reduceat(steps, runs, dtype=np.uint32))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,7 +123,7 @@ def sums_program(layout: Layout) -> Program:
 def _position_keys(coordinates: Sequence[Any], layout: Layout) -> tuple[Any, Any]:
     *leading, column = coordinates
     row = np.zeros(1, np.uint32)
-    for coordinate, length in zip(leading, layout.word_shape, strict=False):
+    for coordinate, length in zip(leading, layout.leaf_word_shape, strict=False):
         row = row * np.uint32(length % 2**32) + coordinate
     key = _mix(row + _GOLDEN)
     return key + column * _GOLDEN, _mix(key)

@@ -40,7 +40,7 @@ class Schema:
     @classmethod
     def of(cls, paths: Sequence[tuple[Path, ...]], layouts: Sequence[Layout]) -> "Schema":
         pairs = zip(paths, layouts, strict=True)
-        return cls(tuple(LeafInfo(names, layout.shape, layout.dtype) for names, layout in pairs))
+        return cls(tuple(LeafInfo(names, x.leaf_shape, x.dtype) for names, x in pairs))
 
     @functools.cached_property
     def elements(self) -> int:

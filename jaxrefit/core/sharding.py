@@ -21,18 +21,33 @@ MAX_SHARD_WORDS = 2**32 - 2**10  # A position in a shard is a uint32, with room 
 
 
 @dataclass(frozen=True)
+class Window:
+    """Where one process's shards lie in a leaf of ``shape`` that spans several processes.
+
+    Attributes:
+        origins: The coordinates of each shard's first word in that leaf.
+        factors: How many times each shard counts towards the digest, modulo 2**32.
+    """
+
+    shape: Shape
+    origins: tuple[Shape, ...]
+    factors: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Layout:
     """A leaf's shape, dtype and placement: all that a compiled program depends on.
 
     The words of a leaf form a grid of equal shards, numbered in row-major order. Replicas of a
     shard count once. ``sharding`` is None for a NumPy array (``on_host``) and for a JAX array
-    that is not committed to a device.
+    that is not committed to a device. With a ``window``, the array is a process's share of a leaf.
     """
 
     shape: Shape
     dtype: np.dtype
     sharding: Sharding | None = None
     on_host: bool = False
+    window: Window | None = None
 
     @functools.cached_property
     def word_dtype(self) -> np.dtype:
@@ -72,6 +87,25 @@ class Layout:
         return np.indices(self.grid).reshape(len(self.grid), -1).T * self.shard_shape
 
     @functools.cached_property
+    def leaf_shape(self) -> Shape:
+        """The shape of the whole leaf, in elements."""
+        return self.window.shape if self.window else self.shape
+
+    @functools.cached_property
+    def leaf_word_shape(self) -> Shape:
+        return bits.word_shape(self.leaf_shape, self.dtype)
+
+    @functools.cached_property
+    def origins(self) -> np.ndarray:
+        """``starts``, in the whole leaf."""
+        return np.array(self.window.origins) if self.window else self.starts
+
+    @functools.cached_property
+    def spans(self) -> bool:
+        """Whether another process holds some of the array."""
+        return self.sharding is not None and not self.sharding.is_fully_addressable
+
+    @functools.cached_property
     def home(self) -> Any:
         """The device for arrays that are not committed to one."""
         devices = self.sharding.addressable_devices if self.sharding else jax.local_devices()[:1]
@@ -81,6 +115,12 @@ class Layout:
     def shards(self) -> int:
         return len(self.starts)
 
+    def overlaps(self, start: Shape, shape: Shape) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        """Each shard that a box of the leaf's words touches, with the corners of the overlap."""
+        low = np.maximum(self.origins, start)
+        high = np.minimum(self.origins + self.shard_shape, np.add(start, shape))
+        return [(n, low[n], high[n]) for n in np.flatnonzero((low < high).all(axis=1)).tolist()]
+
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.sharding)
 
@@ -88,8 +128,18 @@ class Layout:
 intern_layout = functools.lru_cache(maxsize=4096)(Layout)
 
 
-def layout_of(leaf: Any, path: Path) -> Layout:
+def layout_of(leaf: Any, path: Path, *, may_span: bool = False) -> Layout:
     """The layout of an array or a ``jax.ShapeDtypeStruct``. Any other leaf is an error."""
+    layout = _layout_of(leaf, path)
+    if layout.spans and not may_span:
+        raise InputError(
+            f"{format_path(path)}: expected an array within this process, found one that spans "
+            "others. Publisher, Subscriber and digest take those, in the processes that hold them."
+        )
+    return layout
+
+
+def _layout_of(leaf: Any, path: Path) -> Layout:
     try:
         if isinstance(leaf, jax.core.Tracer):
             raise InputError("expected an array, found a tracer. Call jaxrefit outside jax.jit.")
@@ -112,14 +162,14 @@ def layout_of(leaf: Any, path: Path) -> Layout:
         raise InputError(f"{format_path(path)}: {error}") from None
 
 
-def concrete_layout(leaf: Any, path: Path) -> Layout:
+def concrete_layout(leaf: Any, path: Path, *, may_span: bool = False) -> Layout:
     """``layout_of``, for a leaf that must have values."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise InputError(
             f"{format_path(path)}: expected an array, found a ShapeDtypeStruct. "
             "Only Subscriber.pull takes leaves without values."
         )
-    return layout_of(leaf, path)
+    return layout_of(leaf, path, may_span=may_span)
 
 
 def _pinned_sharding(array: jax.Array) -> Sharding | None:
@@ -156,8 +206,6 @@ def _checked_layout(shape: Shape, dtype: Any, sharding: Sharding | None, on_host
     if sharding is not None:
         if not isinstance(sharding, NamedSharding) and sharding.num_devices > 1:
             raise InputError(f"expected a NamedSharding, found {sharding}. Use jax.device_put.")
-        if not sharding.is_fully_addressable:
-            raise InputError("expected an array within this process, found one that spans several.")
         if sharding.memory_kind not in (None, "device"):
             raise InputError(
                 f"expected device memory, found {sharding.memory_kind}. Use jax.device_put."

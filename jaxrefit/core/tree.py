@@ -29,9 +29,10 @@ class Tree:
     leaves: Sequence[Any]
 
     @staticmethod
-    def of(flat: Flat, *, allow_abstract: bool = False) -> "Tree":
+    def of(flat: Flat, *, allow_abstract: bool = False, may_span: bool = False) -> "Tree":
         describe = layout_of if allow_abstract else concrete_layout
-        layouts = [describe(x, paths[0]) for x, paths in zip(flat.leaves, flat.paths, strict=True)]
+        pairs = zip(flat.leaves, flat.paths, strict=True)
+        layouts = [describe(leaf, paths[0], may_span=may_span) for leaf, paths in pairs]
         return Tree(flat.paths, layouts, flat.leaves)
 
     @functools.cached_property

@@ -33,8 +33,8 @@ def encode_delta(old: Any, new: Any, *, codec: str = "fast") -> bytes:
     before = before.aligned(after.schema, "the new weights")
     sums = tree_sums(before)
     base = Tree(after.paths, after.layouts, before.leaves)
-    encoder = Encoder(base.load, sums, after)
-    tiles = list(encoder.tiles())
+    encoder = Encoder(base.load, sums)
+    tiles = list(encoder.tiles(after))
     fields = {
         "base": combine(after.schema, sums),
         "digest": combine(after.schema, encoder.sums),

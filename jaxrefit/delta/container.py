@@ -54,23 +54,35 @@ def read(kind: str, file: bytes | memoryview, name: str) -> Container:
             f"{name} is damaged, cut short or not a jaxrefit {kind}: its {len(view)} bytes have "
             f"checksum {found}, but end in {stated or 'nothing'}. Fetch or write it again."
         )
+    index, head_size = read_head(kind, body, len(view), name)
+    return Container(index, np.frombuffer(body[head_size:], np.uint8))
+
+
+def read_head(kind: str, start: bytes | memoryview, size: int, name: str) -> tuple[Any, int]:
+    """The index, and where the data begins, from the checked ``start`` of ``size`` bytes."""
+    body = memoryview(start)
     header_end = 8 + int.from_bytes(body[:8], "little")
     try:
         header = json.loads(bytes(body[8 : min(header_end, _MAX_HEADER_BYTES)]))
         if (label := header["__metadata__"]["format"]) != _label(kind):
             raise CorruptError(
-                f"{name}: expected the format {_label(kind)}, found {label!r}. "
+                f"{name}: expected the format {_label(kind)}, found {label!r:.60}. "
                 "If a newer jaxrefit wrote it, upgrade this one."
             )
         index_end = header_end + header["index"]["shape"][0]
-        if header != _header(kind, index_end - header_end, len(body) - index_end):
+        expected = _header(kind, index_end - header_end, data_size(size, index_end))
+        if header != expected or not header_end < index_end <= len(body):
             raise ValueError("its tensors are not those of a container")
         text = decompress(body[header_end:index_end], range(1, MAX_INDEX_BYTES + 1), name)
-        return Container(json.loads(text), np.frombuffer(body[index_end:], np.uint8))
+        return json.loads(text), index_end
     except CorruptError:
         raise
-    except (LookupError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise CorruptError(f"{name} is not a sound jaxrefit {kind}: {error!r}.") from None
+
+
+def data_size(size: int, head_size: int) -> int:
+    return size - head_size - _CHECKSUM_BYTES
 
 
 def checksum(file: bytes) -> str:

@@ -1,12 +1,13 @@
 """The sender's side of a delta: from two states of a tree to a stream of tiles."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
 from jaxrefit.core.batches import Batch
-from jaxrefit.core.digest import add_changes, leaf_sums
+from jaxrefit.core.digest import leaf_sums
 from jaxrefit.core.tree import Tree
 from jaxrefit.delta import kernels, whole
 from jaxrefit.delta.diff import Diff, chunk_size
@@ -16,50 +17,51 @@ from jaxrefit.delta.tiles import Box, Tile
 
 
 class Encoder:
-    """Diffs ``new`` against the leaves that ``load_old`` gives, one batch at a time.
+    """Diffs a tree against the leaves that ``load_old`` gives, one batch at a time.
 
-    The attributes are complete once ``tiles`` is exhausted.
+    The attributes are complete once ``tiles`` is exhausted. If the tree is one process's share,
+    ``elsewhere`` has the words of each leaf that changed in the other shares.
 
     Attributes:
-        sums: The digest's sums for ``new``, moved on from those of the old leaves.
+        sums: The digest's sums for the tree, moved on from those of the old leaves.
         changed: The number of changed elements.
-        patches: With a ``spool``, what turns each old batch into the new one.
-        resent: The batches that have a leaf sent whole, for which there are no patches.
+        patches: With a ``spool``, what turns each old leaf that is not sent whole into the new one.
+        resent: The batches that have a leaf sent whole.
     """
 
     def __init__(
         self,
         load_old: Callable[[Batch], list[jax.Array]],
         old_sums: np.ndarray,
-        new: Tree,
         spool: Spool | None = None,
+        elsewhere: np.ndarray | None = None,
     ) -> None:
-        self._load_old, self._new, self._spool = load_old, new, spool
+        self._elsewhere = np.zeros(len(old_sums), np.int64) if elsewhere is None else elsewhere
+        self._load_old, self._spool = load_old, spool
         self.sums = old_sums.copy()
         self.changed = 0
         self.patches: list[Callable[[], Patch]] = []
         self.resent: list[Batch] = []
 
-    def tiles(self) -> Iterator[Tile]:
-        packer = _Packer(chunk_size(self._new.scratch_bytes))
-        for batch in self._new.batches:
-            yield from self._encode(batch, packer)
+    def tiles(self, new: Tree) -> Iterator[Tile]:
+        packer = _Packer(chunk_size(new.scratch_bytes))
+        for batch in new.batches:
+            yield from self._encode(batch, new.load(batch), packer)
         yield from packer.flush()
 
-    def _encode(self, batch: Batch, packer: "_Packer") -> Iterator[Tile]:
-        layout, new = batch.layout, self._new.load(batch)
+    def _encode(self, batch: Batch, new: list[jax.Array], packer: "_Packer") -> Iterator[Tile]:
+        layout = batch.layout
         diff = Diff(batch, self._load_old(batch), new)
         self.changed += diff.changed
         # Up to half, gaps and steps are smaller than the leaf even if the steps are random.
-        dense = 2 * diff.counts.sum(axis=0) > layout.shard_size * layout.shards
+        changes = diff.counts.sum(axis=0) + self._elsewhere[list(batch.indices)]
+        dense = 2 * changes > math.prod(layout.leaf_word_shape)
         for patch, old in diff.chunks(skip=dense):
             if not old.size:
                 continue
             yield from packer.add(patch)
-            add_changes(
-                self.sums, patch.leaves(), layout, patch.coordinates(), old, old + patch.steps
-            )
-            if self._spool is not None and not dense.any():
+            patch.add_to_sums(self.sums, old)
+            if self._spool is not None:
                 self.patches.append(patch.keep(self._spool))
         del diff
         if dense.any():
@@ -102,7 +104,7 @@ class _Packer:
         for shard in np.flatnonzero(counts.any(axis=1)):
             touched = np.flatnonzero(counts[shard])
             origins = np.repeat(np.arange(touched.size) * layout.shard_size, counts[shard, touched])
-            start = tuple(layout.starts[shard].tolist())
+            start = tuple(layout.origins[shard].tolist())
             yield Tile.of_changes(
                 Box(tuple(leaves[touched].tolist()), start, layout.shard_shape),
                 origins + np.concatenate([pieces[shard] for pieces in positions]),

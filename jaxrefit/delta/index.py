@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,16 @@ from jaxrefit.delta.tiles import MAX_TILE_WORDS, SPARSE_CODECS, WHOLE_CODECS, Bo
 T = TypeVar("T")
 
 
+class Row(NamedTuple):
+    """A tile without its bytes."""
+
+    codec: str
+    box: Box
+    words: int
+    size: int
+    checksum: str
+
+
 @contextlib.contextmanager
 def parsing(name: str) -> Iterator[None]:
     """Turns whatever a malformed index provokes into an error that names its container."""
@@ -22,9 +32,9 @@ def parsing(name: str) -> Iterator[None]:
         yield
     except CorruptError:
         raise
-    except (LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise CorruptError(
-            f"{name} has a malformed index: {error!r}. "
+            f"{name} has a malformed index: {error!r:.200}. "
             "If a newer jaxrefit wrote it, upgrade this one."
         ) from None
 
@@ -70,16 +80,23 @@ def read_tiles(
     keep: Callable[[np.ndarray], Callable[[], np.ndarray]] = lambda data: lambda: data,
 ) -> list[Tile]:
     """A container's tiles, each checked to lie inside its leaves. ``keep`` stores their bytes."""
-    tiles, offset = [], 0
-    for codec, leaves, start, shape, count, size, checksum in typed(file.index["tiles"], list):
+    return [
+        Tile(*row, keep(file.data[offset : offset + row.size]))
+        for offset, row in read_rows(file.index, schema, len(file.data))
+    ]
+
+
+def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row]]:
+    """What an index says of each tile, and where in the data its bytes start."""
+    rows, offset = [], 0
+    for codec, leaves, start, shape, count, size, checksum in typed(index["tiles"], list):
         box = Box(_naturals(leaves), _naturals(start), _naturals(shape))
         _check_tile(schema, codec, box, natural(count), natural(size))
-        data = keep(file.data[offset : offset + size])
-        tiles.append(Tile(codec, box, count, size, typed(checksum, str), data))
+        rows.append((offset, Row(codec, box, count, size, typed(checksum, str))))
         offset += size
-    if offset != len(file.data):
-        raise ValueError(f"its tiles take {offset} bytes, but its data has {len(file.data)}")
-    return tiles
+    if offset != data_size:
+        raise ValueError(f"its tiles take {offset} bytes, but its data has {data_size}")
+    return rows
 
 
 def _check_tile(schema: Schema, codec: str, box: Box, count: int, size: int) -> None:
@@ -94,8 +111,9 @@ def _check_tile(schema: Schema, codec: str, box: Box, count: int, size: int) -> 
     words = box.volume * len(box.leaves)
     if not 0 < count <= min(words, MAX_TILE_WORDS) or (codec in WHOLE_CODECS and count != words):
         raise ValueError(f"a tile of {words} words claims {count}; the limit is {MAX_TILE_WORDS}")
-    if codec == "raw" and size != count * bits.word_dtype(dtype).itemsize:
-        raise ValueError(f"a raw tile of {count} words has {size} bytes")
+    raw_size = count * bits.word_dtype(dtype).itemsize
+    if size != raw_size if codec == "raw" else not 0 < size <= raw_size + 8 * count + 1024:
+        raise ValueError(f"a {codec} tile of {count} words has {size} bytes")
 
 
 def _naturals(values: Any) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrefit.core.batches import Batch
+from jaxrefit.core.digest import add_changes
 from jaxrefit.delta import kernels
 from jaxrefit.delta.spool import Spool
 
@@ -39,14 +40,22 @@ class Patch:
     def route(
         cls, batch: Batch, members: np.ndarray, coordinates: Sequence[np.ndarray], steps: np.ndarray
     ) -> Self:
-        """The patch for changes at logical ``coordinates`` in the batch's leaves ``members``."""
+        """The patch for changes at logical ``coordinates`` in the batch's leaves ``members``.
+
+        Changes to shards that only other processes hold are dropped.
+        """
         layout, width = batch.layout, len(batch.indices)
         shards, positions = np.zeros((2, len(steps)), np.int64)
-        for axis, cuts, length in zip(coordinates, layout.grid, layout.shard_shape, strict=True):
+        grid = [n // m for n, m in zip(layout.leaf_word_shape, layout.shard_shape, strict=True)]
+        for axis, cuts, length in zip(coordinates, grid, layout.shard_shape, strict=True):
             if cuts > 1:
                 cell = axis // length
                 shards, axis = shards * cuts + cell, axis - cell * length
             positions = positions * length + axis
+        if layout.window:
+            cells = np.ravel_multi_index(tuple((layout.origins // layout.shard_shape).T), grid)
+            shards, kept = np.nonzero(shards == cells[:, None])
+            members, positions, steps = members[kept], positions[kept], steps[kept]
         lanes = shards * width + members
         order = np.argsort(lanes, kind="stable")
         counts = np.bincount(lanes, minlength=layout.shards * width).reshape(-1, width)
@@ -62,12 +71,14 @@ class Patch:
 
     def coordinates(self) -> list[np.ndarray]:
         """Each change's logical coordinates among its leaf's words."""
-        layout = self.batch.layout
-        local = unravel(self.positions, layout.shard_shape)
-        return [
-            axis + self.per_change(start[:, None]) if cuts > 1 else axis
-            for axis, start, cuts in zip(local, layout.starts.T, layout.grid, strict=True)
-        ]
+        return self._coordinates(self.batch.layout.origins)
+
+    def add_to_sums(self, sums: np.ndarray, old: np.ndarray) -> None:
+        """Moves the digest's sums on, in place, given the words before the changes."""
+        layout, factors = self.batch.layout, None
+        if layout.window:
+            factors = self.per_change(np.array(layout.window.factors, np.uint32)[:, None])
+        add_changes(sums, self.leaves(), layout, self.coordinates(), old, old + self.steps, factors)
 
     def read(self, leaves: list[jax.Array]) -> np.ndarray:
         """The words that ``leaves`` hold where the changes go."""
@@ -108,13 +119,20 @@ class Patch:
         positions, steps = spool.keep(self.positions), spool.keep(self.steps)
         return lambda: Patch(batch, counts, positions(), steps())
 
+    def _coordinates(self, starts: np.ndarray) -> list[np.ndarray]:
+        local = unravel(self.positions, self.batch.layout.shard_shape)
+        return [
+            axis + self.per_change(start[:, None]) if start.any() else axis
+            for axis, start in zip(local, starts.T, strict=True)
+        ]
+
     def _table(self, values: np.ndarray, slots: np.ndarray, capacity: int, fill: int) -> np.ndarray:
         table = np.full((*self.counts.shape, capacity), fill, values.dtype)
         table.reshape(-1)[slots] = values
         return table
 
     def _host_runs(self) -> Iterator[tuple[int, slice, tuple[np.ndarray, ...]]]:
-        counts, coordinates = self.counts.ravel(), self.coordinates()
+        counts, coordinates = self.counts.ravel(), self._coordinates(self.batch.layout.starts)
         ends = np.cumsum(counts)
         for lane in np.flatnonzero(counts):
             changes = slice(ends[lane] - counts[lane], ends[lane])

@@ -1,6 +1,7 @@
 """The receiver's side of a delta: verify, then write."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,10 +12,12 @@ import numpy as np
 
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.bits import DTYPE_NAMES, Array, host_values, host_words
-from jaxrefit.core.digest import add_changes, combine, leaf_sums
+from jaxrefit.core.digest import combine, leaf_sums
 from jaxrefit.core.errors import CorruptError, PartialWriteError
+from jaxrefit.core.group import Group
 from jaxrefit.core.schema import Schema
-from jaxrefit.core.sharding import to_device
+from jaxrefit.core.sharding import Layout, to_device
+from jaxrefit.core.shares import PLACEMENT, held_share, placement, rejoin
 from jaxrefit.core.tree import Tree
 from jaxrefit.core.weights import flatten
 from jaxrefit.delta import kernels, whole
@@ -41,9 +44,11 @@ class Receiver:
     Args:
         source: What ``schema`` describes, for errors.
         known: Gives the sums of an array that is known not to have changed, and else None.
+        group: The processes that hold the weights. Making a receiver, ``digest`` and ``apply``
+            are steps of their call.
 
     Attributes:
-        leaves: The current leaves, in the order of the caller's tree.
+        leaves: This process's share of the current leaves, in the order of the caller's tree.
         sums: Their sums. Those of abstract leaves mean nothing.
         private: Whether each leaf is a JAX array whose memory nobody else can write to.
     """
@@ -57,19 +62,22 @@ class Receiver:
         donate: bool,
         allow_abstract: bool = False,
         known: Callable[[Any], np.ndarray | None] = lambda leaf: None,
+        group: Group | None = None,
     ) -> None:
-        self._flat = flatten(weights)
-        self.leaves = list(self._flat.leaves)
-        given = Tree.of(self._flat, allow_abstract=allow_abstract)
-        self._tree = Tree(given.paths, given.layouts, self.leaves)
+        self._flat, self._group = flatten(weights), (group := group or Group())
+        given = Tree.of(self._flat, allow_abstract=allow_abstract, may_span=not group.alone)
         self._schema, self._numbers = schema, schema.match(given.schema, source)
+        group.decide("receive", placement(given, group), functools.partial(group.same, PLACEMENT))
+        share = held_share(given, group)
+        self._layouts, self._given, self.leaves = given.layouts, share.leaves, list(share.leaves)
+        self._tree = Tree(share.paths, share.layouts, self.leaves)
         self._holders = defaultdict(list)
         for leaf, number in enumerate(self._numbers.tolist()):
             self._holders[number].append(leaf)
 
         self.sums = np.zeros((len(self.leaves), 2), np.uint32)
         self.private = [False] * len(self.leaves)
-        for i, leaf in enumerate(self.leaves):
+        for i, leaf in enumerate(self._flat.leaves):
             if (sums := known(leaf)) is not None:
                 self.sums[i], self.private[i] = sums, True
         if not self.is_abstract:
@@ -78,7 +86,7 @@ class Receiver:
         self._consumable = [False] * len(self.leaves)
         if donate:
             others = [x for x in self._flat.others if _is_plain_array(x)]
-            free = donatable([*self.leaves, *others], own_buffers=all(self.private))
+            free = donatable([*self._flat.leaves, *others], own_buffers=all(self.private))
             self._consumable = free[: len(self.leaves)]
         self._donate, self._donated = donate, False
 
@@ -89,7 +97,16 @@ class Receiver:
     @property
     def digest(self) -> str | None:
         """None while a leaf is abstract, or two copies of a tied leaf differ."""
-        return None if self.is_abstract else self._digest(self.sums)
+        if self._group.decide("abstract", self.is_abstract, any):
+            return None
+        return self._digest(self.sums)
+
+    @property
+    def needs(self) -> dict[int, set[Layout]] | None:
+        """The layouts in which each of the schema's leaves is held, if others hold the rest."""
+        if self._group.alone:
+            return None
+        return {n: {self._tree.layouts[i] for i in held} for n, held in self._holders.items()}
 
     def recount(self, *, skip_private: bool = False) -> None:
         """Takes the sums from the leaves themselves."""
@@ -104,6 +121,11 @@ class Receiver:
 
         ``warm`` runs every batch's programs, changed or not, so that none compiles later.
         """
+        if (count := sum(tile.count for tile in tiles)) > self._schema.nbytes:
+            raise CorruptError(
+                f"The update claims {count} words, for weights of {self._schema.nbytes} bytes. "
+                "It was not written by jaxrefit."
+            )
         # Once a route's earlier step has donated the weights, a full disk must not lose them.
         with Spool(self._tree.scratch_bytes // 4, fall_back=self._donated) as spool:
             plan = _Plan(self.sums.copy())
@@ -121,13 +143,21 @@ class Receiver:
                 (self.leaves[i],) = whole.build(layout, [i], [])
         self.sums = plan.sums
 
-    def result(self) -> Any:
-        """The leaves in the caller's kind of tree. A module is updated now."""
+    def result(self, note: Callable[[Any, np.ndarray], None] = lambda leaf, sums: None) -> Any:
+        """The leaves in the caller's kind of tree. A module is updated now.
+
+        ``note`` gets each private leaf, with the sums that ``known`` may give for it later.
+        """
+        leaves = list(self._flat.leaves)
         for i, leaf in enumerate(self.leaves):
-            # Donating a shared NumPy array later would overwrite the caller's without a word.
-            if isinstance(leaf, np.ndarray) and leaf is self._flat.leaves[i] and not self._donate:
-                self.leaves[i] = leaf.copy()
-        return self._flat.rebuild(self.leaves)
+            if leaf is not self._given[i]:
+                leaves[i] = rejoin(leaf, self._layouts[i])
+            elif isinstance(leaf, np.ndarray) and not self._donate:
+                # Donating a shared NumPy array later would overwrite the caller's without a word.
+                leaves[i] = leaf.copy()
+            if self.private[i]:
+                note(leaves[i], self.sums[i])
+        return self._flat.rebuild(leaves)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -150,6 +180,7 @@ class Receiver:
             ) from error
 
     def _digest(self, sums: np.ndarray) -> str | None:
+        sums = self._group.total("sums", sums)
         by_number = np.zeros((len(self._schema.leaves), 2), np.uint32)
         by_number[self._numbers] = sums
         if (by_number[self._numbers] != sums).any():
@@ -183,8 +214,7 @@ class Receiver:
                 old = patch.read_host([host_words(leaf) for leaf in batch.pick(self.leaves)])
             else:
                 old = patch.read(self._tree.load(batch))
-            new = old + patch.steps
-            add_changes(plan.sums, patch.leaves(), batch.layout, patch.coordinates(), old, new)
+            patch.add_to_sums(plan.sums, old)
             plan.patches.setdefault(batch, []).append(patch.keep(spool))
 
         for patch in decode_patches(tiles, self._tree, self._holders):
@@ -234,13 +264,17 @@ class Receiver:
 
     def _replace(self, index: int, leaf: Array) -> None:
         old, self.leaves[index] = self.leaves[index], leaf
-        if self._consumable[index] and isinstance(old, jax.Array) and not old.is_deleted():
-            self._donated |= old is self._flat.leaves[index]
-            old.delete()
+        if self._consumable[index] and isinstance(old, jax.Array):
+            is_given = old is self._given[index]
+            self._donated |= is_given
+            # A share has the buffers of the caller's array, and they last as long as either does.
+            for array in (old, self._flat.leaves[index]) if is_given else (old,):
+                if not array.is_deleted():
+                    array.delete()
         self._consumable[index], self.private[index] = True, isinstance(leaf, jax.Array)
 
     def _note_donation(self, indices: Sequence[int]) -> None:
-        given = self._flat.leaves
+        given = self._given
         self._donated |= any(self._consumable[i] and self.leaves[i] is given[i] for i in indices)
 
 

@@ -49,9 +49,12 @@ class Spool:
 
         return load
 
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._file is not None:
-            self._file.close()
+        self.close()

@@ -23,8 +23,8 @@ def cut(batch: Batch, words: Mapping[int, jax.Array]) -> Iterator[Tile]:
     for first in range(0, len(indices), together):
         leaves = tuple(indices[first : first + together])
         shards = [_shards(words[leaf]) for leaf in leaves]
-        for origin in layout.starts:
-            arrays = [to_host(by_origin[tuple(origin)]) for by_origin in shards]
+        for place, origin in zip(layout.starts, layout.origins, strict=True):
+            arrays = [to_host(by_place[tuple(place)]) for by_place in shards]
             for start, shape in _boxes(layout.shard_shape, limit):
                 box = Box(leaves, tuple((origin + start).tolist()), shape)
                 yield Tile.of_words(box, np.stack([x[_slices(start, shape)] for x in arrays]))
@@ -38,12 +38,9 @@ def build(layout: Layout, leaves: Sequence[int], tiles: Sequence[Tile]) -> list[
     for tile in tiles:
         words, box = tile.words(layout.word_dtype), tile.box
         rows = {leaf: row for row, leaf in enumerate(box.leaves)}
-        low = np.maximum(layout.starts, box.start)
-        high = np.minimum(layout.starts + layout.shard_shape, np.add(box.start, box.shape))
-        for shard in np.flatnonzero((low < high).all(axis=1)):
-            shape = high[shard] - low[shard]
-            source = _slices(low[shard] - box.start, shape)
-            target = _slices(low[shard] - layout.starts[shard], shape)
+        for shard, low, high in layout.overlaps(box.start, box.shape):
+            source = _slices(low - box.start, high - low)
+            target = _slices(low - layout.origins[shard], high - low)
             for leaf, buffers in zip(leaves, shards, strict=True):
                 if leaf in rows:
                     buffers[shard][target] = words[rows[leaf]][source]

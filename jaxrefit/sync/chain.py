@@ -1,142 +1,131 @@
 """The versions in a store: where each object lives, and how it is written and read."""
 
-import contextlib
 import re
 import uuid
 from collections.abc import Iterable
 
 from jaxrefit.core.errors import CorruptError, StoreError
 from jaxrefit.core.schema import Schema
-from jaxrefit.delta import container, index
+from jaxrefit.delta import container
 from jaxrefit.delta.spool import Spool
 from jaxrefit.delta.tiles import Tile
-from jaxrefit.sync.manifest import Anchor, Manifest, Part
+from jaxrefit.sync.manifest import Anchor, Manifest, Mark, Part
+from jaxrefit.sync.parts import Needs, read_tiles, write_parts
 from jaxrefit.sync.store import Store
 
 _NUMBERED = re.compile(r"\w+/([0-9]{12})\.safetensors")
+_MARK = "mark.safetensors"
 
 
 class Chain:
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
         self.name = store.name
-        self._head: int | None = None
         self._claim = b""
 
     def head(self) -> int | None:
-        """The newest version, or None in an empty store."""
-        head = self._highest("versions", self._head - 1) if self._head else None
-        self._head = self._highest("versions") if head is None else head
-        return self._head
+        """The newest version, or None in an empty store. It takes two requests."""
+        mark = self.mark()
+        if mark is not None and self.store.is_directory:
+            # Listing a directory reads all its names, wherever the listing starts.
+            keys = (numbered_key("versions", mark.version + n) for n in (0, 1))
+            if list(map(self.store.has_file, keys)) == [True, False]:
+                return mark.version
+        return self._listed_head(mark)
+
+    def next_version(self) -> int:
+        """One more than any version so far, even one whose manifest has been lost."""
+        mark = self.mark()
+        head = self._listed_head(mark)
+        return max(-1 if head is None else head, -1 if mark is None else mark.version) + 1
+
+    def oldest(self) -> int:
+        """The first version that retention has left."""
+        mark = self.mark()
+        return 0 if mark is None else mark.oldest
+
+    def mark(self) -> Mark | None:
+        """None if it is missing or damaged, which only makes the head slower to find."""
+        try:
+            file = self.store.read(_MARK)
+            return None if file is None else Mark.from_bytes(file, self.store.describe(_MARK))
+        except CorruptError:
+            return None
+
+    def set_mark(self, mark: Mark) -> None:
+        self.store.overwrite(_MARK, mark.to_bytes())
 
     def claim_epoch(self) -> int:
         last = self._highest("epochs")
         epoch = 0 if last is None else last + 1
         self._claim = container.write("epoch", {"publisher": uuid.uuid4().hex})
-        while not self._commit(_key("epochs", epoch), self._claim):
+        while not self.store.commit(numbered_key("epochs", epoch), self._claim):
             epoch += 1
+        if self.store.create(numbered_key("epochs", epoch), self._claim):
+            raise StoreError(
+                f"{self.name} does not honour create-if-absent: it created one object twice, so "
+                "two publishers could overwrite each other. Use a store with conditional writes "
+                "(If-None-Match), and no proxy that drops them."
+            )
         return epoch
 
     def is_superseded(self, epoch: int) -> bool:
         """Whether a later epoch exists, or the claim is gone because the store was cleared."""
-        own, later = (self._store.read(_key("epochs", n)) for n in (epoch, epoch + 1))
+        own, later = (self.store.read(numbered_key("epochs", n)) for n in (epoch, epoch + 1))
         return own != self._claim or later is not None
 
     def commit(self, version: int, manifest: bytes) -> bool:
         """Makes a version exist. Returns False if another manifest has its number."""
-        return self._commit(_key("versions", version), manifest)
+        return self.store.commit(numbered_key("versions", version), manifest)
 
     def attach(self, version: int, anchor: bytes) -> bool:
-        return self._commit(_key("anchors", version), anchor)
+        return self.store.commit(numbered_key("anchors", version), anchor)
 
     def manifest(self, version: int) -> Manifest:
-        key = _key("versions", version)
-        manifest = Manifest.from_bytes(self._require(key), self._describe(key))
+        key = numbered_key("versions", version)
+        name = self.store.describe(key)
+        manifest = Manifest.from_bytes(self.store.require(key), name)
         if manifest.version != version:
-            raise CorruptError(f"{self._describe(key)} holds version {manifest.version} instead.")
+            raise CorruptError(f"{name} holds version {manifest.version} instead.")
         return manifest
 
-    def manifest_checksum(self, version: int) -> str:
-        """Does not open the manifest, so that a new publisher can follow a damaged one."""
-        return container.checksum(self._require(_key("versions", version)))
+    def manifest_checksum(self, version: int) -> str | None:
+        """Does not open the manifest, so that a new publisher can follow a damaged or lost one."""
+        try:
+            return container.checksum(self.store.require(numbered_key("versions", version)))
+        except CorruptError:
+            return None
 
     def anchor(self, version: int, manifest_checksum: str) -> Anchor | None:
-        key = _key("anchors", version)
-        if (file := self._store.read(key)) is None:
+        key = numbered_key("anchors", version)
+        if (file := self.store.read(key)) is None:
             return None
-        anchor = Anchor.from_bytes(file, self._describe(key))
+        name = self.store.describe(key)
+        anchor = Anchor.from_bytes(file, name)
         if anchor.manifest != manifest_checksum:
-            raise CorruptError(f"{self._describe(key)} belongs to another run's version {version}.")
+            raise CorruptError(f"{name} belongs to another run's version {version}.")
         return anchor
 
     def write_parts(self, version: int, tiles: Iterable[Tile], limit: int) -> tuple[Part, ...]:
-        """Writes tiles as they come, in parts of about ``limit`` bytes with names of their own."""
-        parts: list[Part] = []
-        pending: list[Tile] = []
-        writer, size = uuid.uuid4().hex, 0
+        return write_parts(self.store, version, tiles, limit)
 
-        def flush() -> None:
-            name = f"{version:012d}-{writer}-{len(parts):05d}.safetensors"
-            file = index.write_tiles("part", {}, pending)
-            pending.clear()
-            if not self._commit(f"parts/{name}", file):
-                raise StoreError(f"{self._describe(f'parts/{name}')} holds another writer's data.")
-            parts.append(Part.of(name, file))
+    def read_tiles(
+        self, parts: Iterable[Part], schema: Schema, spool: Spool, needs: Needs = None
+    ) -> list[Tile]:
+        return read_tiles(self.store, tuple(parts), schema, spool, needs)
 
-        for tile in tiles:
-            if pending and size + tile.size > limit:
-                flush()
-                size = 0
-            pending.append(tile)
-            size += tile.size
-        if pending:
-            flush()
-        return tuple(parts)
+    def numbers(self, folder: str, start: int = 0) -> list[int]:
+        """The rising numbers of the objects in a folder, from ``start``."""
+        keys = self.store.keys(folder, numbered_key(folder, start - 1) if start else None)
+        return sorted(int(match[1]) for key in keys if (match := _NUMBERED.fullmatch(key)))
 
-    def read_tiles(self, parts: Iterable[Part], schema: Schema, spool: Spool) -> list[Tile]:
-        """Fetches and checks parts, one at a time, and leaves their bytes in ``spool``."""
-        tiles = []
-        for part in parts:
-            key = f"parts/{part.name}"
-            data, name = self._require(key), self._describe(key)
-            file = container.read("part", data, name)
-            if container.checksum(data) != part.checksum:
-                raise CorruptError(f"{name} is sound, but is not the part that its manifest names.")
-            with index.parsing(name):
-                # Copied, or one small tile would keep its whole part in memory.
-                tiles += index.read_tiles(file, schema, lambda tile: spool.keep(tile.copy()))
-        return tiles
+    def _listed_head(self, mark: Mark | None) -> int | None:
+        head = self._highest("versions", mark.version) if mark and mark.version else None
+        return self._highest("versions") if head is None else head
 
-    def _commit(self, key: str, data: bytes) -> bool:
-        if created := self._create(key, data):
-            self._store.flush(key)
-        return created
-
-    def _create(self, key: str, data: bytes) -> bool:
-        # A write that timed out may have landed, and a retried one may collide with itself.
-        try:
-            return self._store.create(key, data) or self._store.read(key) == data
-        except StoreError:
-            with contextlib.suppress(StoreError):
-                if self._store.read(key) == data:
-                    return True
-            raise
-
-    def _highest(self, folder: str, after: int | None = None) -> int | None:
-        keys = self._store.keys(folder, None if after is None else _key(folder, after))
-        return max((int(m[1]) for key in keys if (m := _NUMBERED.fullmatch(key))), default=None)
-
-    def _require(self, key: str) -> bytes:
-        if (data := self._store.read(key)) is None:
-            raise CorruptError(
-                f"{self._describe(key)} is missing. A later anchor gives a way around it: "
-                "publish again, and then call Publisher.anchor()."
-            )
-        return data
-
-    def _describe(self, key: str) -> str:
-        return f"{key} in {self.name}"
+    def _highest(self, folder: str, start: int = 0) -> int | None:
+        return max(self.numbers(folder, start), default=None)
 
 
-def _key(folder: str, number: int) -> str:
+def numbered_key(folder: str, number: int) -> str:
     return f"{folder}/{number:012d}.safetensors"

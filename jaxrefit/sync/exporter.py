@@ -52,21 +52,26 @@ class Exporter:
         self._export, self._narrow = export, Narrowing(dtype)
         self._plan: tuple[Any, _Exported] | None = None
 
-    def __call__(self, weights: Any) -> Tree:
+    def __call__(self, weights: Any, *, may_span: bool = False) -> Tree:
         if self._export is None:
-            tree = Tree.of(flatten(weights))
+            tree = Tree.of(flatten(weights), may_span=may_span)
             return Tree(tree.paths, self._narrow(tree.paths, tree.layouts), tree.leaves)
         _check_inputs(weights)
         graph, state = nnx.split(weights, graph=True) if has_modules(weights) else (None, weights)
         leaves, treedef = jax.tree.flatten(state)
         key = graph, treedef, [(jax.typeof(x), getattr(x, "sharding", None)) for x in leaves]
         if self._plan is None or self._plan[0] != key:
-            self._plan = key, self._compile(self._export, graph, treedef, leaves)
+            self._plan = key, self._compile(self._export, graph, treedef, leaves, may_span)
         plan = self._plan[1]
         return _Exported(plan.paths, plan.layouts, leaves, plan.stages)
 
     def _compile(
-        self, export: Callable[[Any], Any], graph: Any, treedef: Any, leaves: list[Any]
+        self,
+        export: Callable[[Any], Any],
+        graph: Any,
+        treedef: Any,
+        leaves: list[Any],
+        may_span: bool,
     ) -> _Exported:
         paths: list[tuple[Path, ...]] = []
 
@@ -84,7 +89,11 @@ class Exporter:
         lowered = export_all.lower(leaves)
         outputs = zip(lowered.out_info, lowered.compile().output_shardings, paths, strict=True)
         layouts = [
-            layout_of(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), names[0])
+            layout_of(
+                jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+                names[0],
+                may_span=may_span,
+            )
             for x, sharding, names in outputs
         ]
         plan = _Exported(list(paths), self._narrow(paths, layouts), [])

@@ -1,4 +1,4 @@
-"""The records that say what a version, or an anchor attached to one, is made of."""
+"""The records of a store: what a version or an anchor is made of, and where the versions end."""
 
 import dataclasses
 import re
@@ -10,8 +10,10 @@ import xxhash
 from jaxrefit.core.schema import Schema
 from jaxrefit.delta import container
 from jaxrefit.delta.index import natural, parsing, schema_from_json, schema_to_json, typed
+from jaxrefit.sync.metadata import json_mapping
 
-_PART_NAME = re.compile(r"[0-9a-z][0-9a-z-]*\.safetensors")
+_PART_NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,242}\.safetensors")
+_LAST_VERSION = 10**12 - 2  # Keys have twelve digits.
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Part:
     checksum: str
     head_size: int
     head_checksum: str
+
+    @property
+    def key(self) -> str:
+        return f"parts/{self.name}"
 
     @classmethod
     def of(cls, name: str, file: bytes) -> Self:
@@ -36,9 +42,9 @@ class Part:
         name, size, checksum, head_size, head_checksum = row
         if not _PART_NAME.fullmatch(name):
             raise ValueError(f"a part has the name {name!r:.80}")
-        return cls(
-            name, natural(size), typed(checksum, str), natural(head_size), typed(head_checksum, str)
-        )
+        if not 0 < natural(head_size) < min(natural(size), 2 * container.MAX_INDEX_BYTES):
+            raise ValueError(f"a part of {size} bytes has a head of {head_size}")
+        return cls(name, size, typed(checksum, str), head_size, typed(head_checksum, str))
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,7 @@ class Manifest:
     def to_bytes(self) -> bytes:
         names = ("version", "epoch", "attempt", "parent", "base", "digest", "changed", "metadata")
         index = {name: getattr(self, name) for name in names}
-        index |= {"leaves": schema_to_json(self.schema), "parts": _rows(self.parts)}
+        index |= {"leaves": schema_to_json(self.schema), "parts": parts_to_json(self.parts)}
         return container.write("version", index)
 
     @classmethod
@@ -84,9 +90,9 @@ class Manifest:
                 base=base,
                 digest=typed(index["digest"], str),
                 changed=natural(index["changed"]),
-                metadata=typed(index["metadata"], dict),
+                metadata=json_mapping(typed(index["metadata"], dict)),
                 schema=schema_from_json(index["leaves"]),
-                parts=tuple(map(Part.from_json, index["parts"])),
+                parts=parts_from_json(index["parts"]),
                 checksum=container.checksum(file),
             )
 
@@ -99,18 +105,45 @@ class Anchor:
     parts: tuple[Part, ...]
 
     def to_bytes(self) -> bytes:
-        return container.write("anchor", {"manifest": self.manifest, "parts": _rows(self.parts)})
+        index = {"manifest": self.manifest, "parts": parts_to_json(self.parts)}
+        return container.write("anchor", index)
 
     @classmethod
     def from_bytes(cls, file: bytes, name: str) -> Self:
         index = container.read("anchor", file, name).index
         with parsing(name):
-            return cls(typed(index["manifest"], str), tuple(map(Part.from_json, index["parts"])))
+            return cls(typed(index["manifest"], str), parts_from_json(index["parts"]))
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where the versions ended when it was written. There may be later ones."""
+
+    version: int
+    oldest: int
+
+    def to_bytes(self) -> bytes:
+        return container.write("mark", dataclasses.asdict(self))
+
+    @classmethod
+    def from_bytes(cls, file: bytes, name: str) -> Self:
+        index = container.read("mark", file, name).index
+        with parsing(name):
+            if not natural(index["oldest"]) <= natural(index["version"]) <= _LAST_VERSION:
+                raise ValueError("its versions are out of order, or too large")
+            return cls(index["version"], index["oldest"])
 
 
 def total_size(parts: tuple[Part, ...]) -> int:
     return sum(part.size for part in parts)
 
 
-def _rows(parts: tuple[Part, ...]) -> list[tuple[Any, ...]]:
+def parts_to_json(parts: tuple[Part, ...]) -> list[Any]:
     return [dataclasses.astuple(part) for part in parts]
+
+
+def parts_from_json(rows: Any) -> tuple[Part, ...]:
+    parts = tuple(map(Part.from_json, typed(rows, list)))
+    if len({part.name for part in parts}) < len(parts):
+        raise ValueError("a part is named twice")
+    return parts

@@ -8,6 +8,9 @@ from jaxrefit.core.errors import CorruptError, RefitError, StoreError
 from jaxrefit.sync.chain import Chain
 from jaxrefit.sync.manifest import Manifest, Part, total_size
 
+# Each version passed costs two requests, so past this many an anchor wins whatever its size.
+_LONGEST_WALK = 200
+
 
 @dataclass(frozen=True)
 class Step:
@@ -46,7 +49,8 @@ def find_routes(
             break
         deltas.append(Step(manifest, manifest.parts, is_anchor=False))
         cost += total_size(manifest.parts)
-        yield from via_anchors(float("inf") if digest is None else cost)
+        hopeless = digest is None or len(deltas) > _LONGEST_WALK
+        yield from via_anchors(float("inf") if hopeless else cost)
         if manifest.base == digest:
             yield deltas[::-1]
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit, urlunsplit
@@ -13,9 +13,14 @@ import obstore
 from obstore import exceptions
 from obstore import store as stores
 
-from jaxrefit.core.errors import InputError, StoreError
+from jaxrefit.core.errors import CorruptError, InputError, StoreError
+
+MAX_READ_BYTES = (
+    2**27
+)  # Of one request. No record is this large, and a larger part is read in pieces.
 
 _REMOTE_SCHEMES = ("s3", "gs", "az")
+_NOT_FOUND = (FileNotFoundError, exceptions.NotFoundError)
 _STORES = (
     stores.LocalStore,
     stores.MemoryStore,
@@ -60,16 +65,47 @@ class Store:
         self._directory = Path(url).expanduser().absolute()
         self.name = str(self._directory)
 
+    @property
+    def is_directory(self) -> bool:
+        return self._directory is not None
+
+    def describe(self, key: str) -> str:
+        return f"{key} in {self.name}"
+
+    def commit(self, key: str, data: bytes) -> bool:
+        """Creates an object durably. Returns False if other bytes have its name."""
+        # A write that timed out may have landed, and a retried one may collide with itself.
+        try:
+            found = data if self.create(key, data) else self.read(key)
+        except StoreError:
+            found = None
+            with contextlib.suppress(StoreError):
+                found = self.read(key)
+            if found != data:
+                raise
+        if found is None:
+            raise StoreError(
+                f"{self.name} refuses to create {key}, yet does not have it. Make the same call "
+                "again, and if that fails too, remove whatever has that name."
+            )
+        if found == data:
+            self.flush(key)
+        return found == data
+
     def create(self, key: str, data: bytes) -> bool:
         """Writes an object, unless one of that name exists. Returns whether it wrote."""
         with self._errors("write", key):
             if self._directory is not None:
                 self._directory.mkdir(parents=True, exist_ok=True)
-            try:
+            try:  # A multipart upload cannot be conditional.
                 obstore.put(self._open(), key, data, mode="create", use_multipart=False)
             except exceptions.AlreadyExistsError:
                 return False
         return True
+
+    def overwrite(self, key: str, data: bytes) -> None:
+        with self._errors("write", key):
+            obstore.put(self._open(), key, data, use_multipart=False)
 
     def flush(self, key: str) -> None:
         """Makes an object durable. obstore leaves a local file in the page cache."""
@@ -81,18 +117,63 @@ class Store:
 
     def read(self, key: str) -> bytes | None:
         """An object's bytes, or None if there is no such object."""
-        with (
-            self._errors("read", key),
-            contextlib.suppress(FileNotFoundError, exceptions.NotFoundError),
-        ):
-            return obstore.get(self._open(), key).bytes().to_bytes()
+        with self._errors("read", key), contextlib.suppress(*_NOT_FOUND):
+            response = obstore.get(self._open(), key)
+            if (size := response.meta["size"]) > MAX_READ_BYTES:
+                raise CorruptError(
+                    f"{self.describe(key)} has {size} bytes, where at most {MAX_READ_BYTES} were "
+                    "expected. It is damaged, or was not written by jaxrefit."
+                )
+            return response.bytes().to_bytes()
         return None
 
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
+        """``read``, for some of an object. One that ends too soon gives fewer bytes or an error."""
+        with self._errors("read", key), contextlib.suppress(*_NOT_FOUND):
+            return obstore.get_range(self._open(), key, start=start, end=end).to_bytes()
+        return None
+
+    def require(self, key: str) -> bytes:
+        if (data := self.read(key)) is None:
+            raise self.missing(key)
+        return data
+
+    def missing(self, key: str) -> CorruptError:
+        return CorruptError(
+            f"{self.describe(key)} is missing. A later anchor gives a way around it: "
+            "publish again, and then call Publisher.anchor()."
+        )
+
+    def has_file(self, key: str) -> bool:
+        """For a directory alone."""
+        assert self._directory is not None
+        with self._errors("find", key):
+            return (self._directory / key).is_file()
+
     def keys(self, folder: str, after: str | None = None) -> list[str]:
-        """The objects in a folder whose keys sort after ``after``."""
+        """The objects in a folder whose keys sort after ``after``, from all the pages."""
         with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
             return [x["path"] for x in obstore.list(self._open(), folder, offset=after).collect()]
         return []
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each object in a folder, and in a directory of each unfinished file too."""
+        with self._errors("list", folder):
+            if self._directory is None:
+                return {x["path"]: x["size"] for x in obstore.list(self._store, folder).collect()}
+            sizes = {}
+            for file in (self._directory / folder).glob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[f"{folder}/{file.name}"] = file.stat().st_size
+            return sizes
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._errors("delete", f"{len(keys)} objects"):
+            if self._directory is not None:
+                for key in keys:
+                    (self._directory / key).unlink(missing_ok=True)
+            elif keys:
+                obstore.delete(self._store, keys)
 
     def _open(self) -> Any:
         if self._store is None:
@@ -104,6 +185,11 @@ class Store:
     def _errors(self, verb: str, key: str) -> Iterator[None]:
         try:
             yield
+        except (NotImplementedError, exceptions.NotSupportedError) as error:
+            raise StoreError(
+                f"Could not {verb} {key} in {self.name}: {_summary(error)}. "
+                "Use a store that supports create-if-absent, with conditional_put left on."
+            ) from error
         except (exceptions.BaseError, OSError) as error:
             raise StoreError(
                 f"Could not {verb} {key} in {self.name}: {_summary(error)}. "

@@ -1,29 +1,26 @@
 """The receiving end of a refit."""
 
+import contextlib
 import copy
 import logging
 import time
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from numbers import Real
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from jaxrefit.core.errors import (
-    CorruptError,
-    InputError,
-    MismatchError,
-    RefitError,
-    StoreError,
-    check_count,
-)
+from jaxrefit.core.errors import InputError, MismatchError, check_count
+from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
 from jaxrefit.delta.receiver import Receiver
-from jaxrefit.delta.spool import Spool
 from jaxrefit.delta.tiles import Tile
 from jaxrefit.sync.chain import Chain
+from jaxrefit.sync.fetcher import Fetcher, Leg
+from jaxrefit.sync.jobs import Job
 from jaxrefit.sync.manifest import Manifest
-from jaxrefit.sync.routes import Step, find_routes
+from jaxrefit.sync.parts import Needs
 from jaxrefit.sync.store import Store
 
 logger = logging.getLogger(__name__)
@@ -36,11 +33,16 @@ _LONGEST_POLL_SECONDS = 0.25
 class Subscriber:
     """Brings weights to a version that a ``Publisher`` wrote, bit for bit.
 
+    Use it from one thread at a time. If the weights span processes, each of those makes a
+    subscriber, and the same calls of ``pull`` and ``wait``. Each reads only what touches its own
+    shards, and all reach the same version or fail together.
+
     Args:
         url: The publisher's store: a path, a URL or an obstore store. It need not exist yet.
         verify_every: Reads the weights in full, to check them, after this many deltas. Between
             those checks their digest is updated from the changes alone. None never does.
         storage_options: Passed to obstore for an ``s3://``, ``gs://`` or ``az://`` URL.
+        peer_timeout: How many seconds one process may lag behind the others within a call.
     """
 
     def __init__(
@@ -49,12 +51,17 @@ class Subscriber:
         *,
         verify_every: int | None = 50,
         storage_options: Mapping[str, Any] | None = None,
+        peer_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         if verify_every is not None:
             verify_every = check_count("verify_every", verify_every, 1)
         self._verify_every = verify_every
         self._chain = Chain(Store(url, storage_options))
+        self._group = Group("pull", peer_timeout)
+        self._fetcher = Fetcher(self._chain)
+        self._prefetch: tuple[int | None, Job[int | None]] | None = None
         self._manifest: Manifest | None = None
+        self._needs: Needs = None
         self._returned: dict[int, tuple[weakref.ref, np.ndarray]] = {}  # id -> array, its sums
         self._unverified = 0
         self._warm = False
@@ -71,7 +78,7 @@ class Subscriber:
         return None if self._manifest is None else copy.deepcopy(self._manifest.metadata)
 
     def latest(self) -> int | None:
-        """The newest version in the store, or None if there is none yet."""
+        """The newest version in the store, or None if there is none yet. Any process may ask."""
         self._check_open()
         return self._chain.head()
 
@@ -83,15 +90,43 @@ class Subscriber:
         if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
             raise InputError(f"timeout: expected None or seconds, at least 0, found {timeout!r}.")
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+
+        def poll(_: list[Any]) -> tuple[int | None, float]:
+            head = self.latest()
+            is_newer = head is not None and (self.version is None or head > self.version)
+            return head if is_newer else None, min(deadline - time.monotonic(), pause)
+
         pause = 0.002
         while True:
-            head = self.latest()
-            if head is not None and (self.version is None or head > self.version):
+            self._group.begin()
+            with self._group.reporting():
+                head, rest = self._group.decide("wait", None, poll)
+            if head is not None or rest <= 0:
                 return head
-            if (left := deadline - time.monotonic()) <= 0:
-                return None
-            time.sleep(min(pause, left))
+            time.sleep(rest)
             pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+
+    def prefetch(self, *, version: int | None = None) -> Future[int | None]:
+        """Downloads and checks, in the background, what the next ``pull`` will need.
+
+        It assumes that ``pull`` will be given the weights that it last returned. That call waits
+        for the download, and fetches whatever is still missing.
+
+        Args:
+            version: The version to fetch. None is the newest.
+
+        Returns:
+            A future of the version that was fetched, or of None if the store is empty. With that
+            as its ``version``, ``pull`` makes no request. If the download fails, the future has
+            the error, a warning is logged, and ``pull`` tries again.
+        """
+        self._check_open()
+        version = _check_version(version)
+        if self._prefetch and self._prefetch[0] == version and not self._prefetch[1].done():
+            return self._prefetch[1]
+        self._settle()
+        self._prefetch = version, Job(lambda: self._download(version))
+        return self._prefetch[1]
 
     def pull(
         self, weights: Weights, *, version: int | None = None, donate: bool = False
@@ -114,32 +149,38 @@ class Subscriber:
         Raises:
             RefitError: The weights are as they were, unless it is a ``PartialWriteError``.
         """
-        target = self._target(version)
-        receiver = Receiver(
-            weights,
-            target.schema,
-            f"version {target.version} in {self._chain.name}",
-            donate=donate,
-            allow_abstract=True,
-            known=self._known_sums,
-        )
-        with Spool(min(target.schema.nbytes // 64, 2**29)) as spool:
-            route = self._fetch(target, receiver.digest, spool)
+        self._settle()
+        if (group := self._group.around(weights)) is not self._group:
+            self._group, self._returned = group, {}
+        group.begin()
+        with group.reporting(), contextlib.closing(self._fetcher):
+            self._check_open()
+            for target, may_move in self._fetcher.targets(_check_version(version), group):
+                receiver = Receiver(
+                    weights,
+                    target.schema,
+                    f"version {target.version} in {self._chain.name}",
+                    donate=donate,
+                    allow_abstract=True,
+                    known=self._known_sums,
+                    group=group,
+                )
+                needs = receiver.needs
+                route = self._fetcher.route(target, receiver.digest, needs, group, may_move)
+                if route is not None:
+                    break
             self._returned = {}
             with receiver.guard():
-                for step, tiles in route:
-                    self._take(step, tiles, receiver)
+                for leg, tiles in route or ():
+                    self._take(leg, tiles, receiver)
                 self._verify(receiver, target)
-        self._manifest = target
-        for leaf, sums, private in zip(
-            receiver.leaves, receiver.sums, receiver.private, strict=True
-        ):
-            if private:
-                self._returned[id(leaf)] = weakref.ref(leaf), sums
-        return receiver.result()
+        self._manifest, self._needs = target, needs
+        return receiver.result(self._remember)
 
     def close(self) -> None:
         """Ends its use. ``version`` and ``metadata`` stay readable."""
+        self._settle()
+        self._fetcher.close()
         self._closed, self._returned = True, {}
 
     def __enter__(self) -> Self:
@@ -155,74 +196,58 @@ class Subscriber:
         if self._closed:
             raise InputError(f"{self!r} is closed. Make a new one.")
 
-    def _target(self, version: int | None) -> Manifest:
-        if version is not None:
-            version = check_count("version", version, 0)
-        if (head := self.latest()) is None:
-            raise InputError(
-                f"Nothing has been published in {self._chain.name}. "
-                "Check the URL, or call wait() before pull()."
-            )
-        if version is not None and version > head:
-            raise InputError(
-                f"version: expected at most {head}, the newest in {self._chain.name}, "
-                f"found {version}. Call wait() until it is published."
-            )
-        return self._chain.manifest(head if version is None else version)
+    def _settle(self) -> None:
+        if self._prefetch is not None:
+            wait([self._prefetch[1]])
+            self._prefetch = None
+
+    def _download(self, version: int | None) -> int | None:
+        """Each process does this by itself, and the pull makes them agree."""
+        held, alone = self._manifest, Group()
+        try:
+            if version is None and held is None and self._chain.head() is None:
+                return None
+            if not self._fetcher.is_lean:  # Or prefetches without a pull would pile up.
+                self._fetcher.close()
+            for target, may_move in self._fetcher.targets(version, alone):
+                needs = self._needs if held and held.schema == target.schema else None
+                digest = None if held is None else held.digest
+                if self._fetcher.route(target, digest, needs, alone, may_move) is not None:
+                    break
+        except Exception as error:
+            logger.warning("prefetch failed, so pull will try again: %s", error)
+            raise
+        return target.version
 
     def _known_sums(self, leaf: Any) -> np.ndarray | None:
         entry = self._returned.get(id(leaf))
         return entry[1] if entry is not None and entry[0]() is leaf else None
 
-    def _fetch(
-        self, target: Manifest, digest: str | None, spool: Spool
-    ) -> list[tuple[Step, list[Tile]]]:
-        """The cheapest route whose every object is there and sound."""
-        problems: list[RefitError] = []
-        fetched: dict[tuple[int, bool], list[Tile] | None] = {}
+    def _remember(self, leaf: Any, sums: np.ndarray) -> None:
+        self._returned[id(leaf)] = weakref.ref(leaf), sums
 
-        def fetch(step: Step) -> list[Tile] | None:
-            key = step.manifest.version, step.is_anchor
-            if key not in fetched:
-                try:
-                    fetched[key] = self._chain.read_tiles(step.parts, target.schema, spool)
-                except (CorruptError, StoreError) as error:
-                    problems.append(error)
-                    fetched[key] = None
-            return fetched[key]
-
-        for steps in find_routes(self._chain, target, digest, problems):
-            route = []
-            for step in reversed(steps):  # The anchor last, as it is the most to fetch in vain.
-                if (tiles := fetch(step)) is None:
-                    break
-                route.append((step, tiles))
-            else:
-                for problem in problems:
-                    logger.warning("Reached version %d despite this: %s", target.version, problem)
-                return route[::-1]
-        raise type(problems[0])(
-            f"There is no way to version {target.version}, so the weights are unchanged. "
-            f"{problems[0]}"
-        ) from problems[0]
-
-    def _take(self, step: Step, tiles: list[Tile], receiver: Receiver) -> None:
-        if step.is_anchor:
-            logger.info("Loading the whole weights of version %d.", step.manifest.version)
-            receiver.apply(tiles, step.manifest.digest, anchor=True)
+    def _take(self, leg: Leg, tiles: list[Tile], receiver: Receiver) -> None:
+        if leg.is_anchor:
+            logger.info("Loading the whole weights of version %d.", leg.version)
+            receiver.apply(tiles, leg.digest, anchor=True)
             self._unverified = 0
         else:
-            receiver.apply(tiles, step.manifest.digest, warm=not self._warm)
+            receiver.apply(tiles, leg.digest, warm=not self._warm)
             self._warm, self._unverified = True, self._unverified + 1
 
     def _verify(self, receiver: Receiver, target: Manifest) -> None:
-        if self._verify_every is None or self._unverified < self._verify_every:
+        is_due = self._verify_every is not None and self._unverified >= self._verify_every
+        if not self._group.decide("applied", is_due, any):
             return
         receiver.recount()
-        if receiver.digest != target.digest:
+        if (found := receiver.digest) != target.digest:
             raise MismatchError(
                 f"Read in full, the weights of version {target.version} have the digest "
-                f"{receiver.digest} and not {target.digest}: a device wrote or kept them wrongly. "
+                f"{found} and not {target.digest}: a device wrote or kept them wrongly. "
                 "Pull again to load an anchor."
             )
         self._unverified = 0
+
+
+def _check_version(version: int | None) -> int | None:
+    return None if version is None else check_count("version", version, 0)

@@ -1,6 +1,5 @@
 """Failed writes, damaged objects, rival publishers and devices that go wrong."""
 
-import contextlib
 import os
 import shutil
 import tempfile
@@ -11,39 +10,12 @@ import pytest
 from obstore.store import MemoryStore
 
 import jaxrefit as jr
-from jaxrefit.core.errors import StoreError
 from jaxrefit.delta import container
 from jaxrefit.delta.patch import Patch
 from jaxrefit.sync.store import Store
-from tests.support import abstract, assert_same_bits, count_changed, history, noise, on_device, step
+from tests.support import abstract, assert_same_bits, count_changed, noise, on_device, step
+from tests.sync.stores import STATES, failing, published
 
-STATES = history(5)
-
-
-def published(url, count, **options):
-    pub = jr.Publisher(url, **options)
-    for state in STATES[:count]:
-        pub.publish(state)
-    return pub
-
-
-@contextlib.contextmanager
-def failing(folder, *, lands=False):
-    """Writes into ``folder`` raise. Yields the writes that were lost."""
-    create, lost = Store.create, []
-
-    def write(self, key, data):
-        if not key.startswith(folder):
-            return create(self, key, data)
-        if lands:
-            create(self, key, data)
-        else:
-            lost.append(lambda: create(self, key, data))
-        raise StoreError("timed out")
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Store, "create", write)
-        yield lost
 
 
 def assert_pull_refused(url, state, match):
@@ -219,7 +191,7 @@ def test_the_full_check_catches_a_write_that_went_wrong(tmp_path, monkeypatch):
 
 def test_a_damaged_baseline_is_never_anchored(tmp_path):
     pub = published(tmp_path, 2, baseline="host")
-    pub._last.baseline.words[0][0, 0] ^= 1
+    pub._sender.last.snapshot.baseline.words[0][0, 0] ^= 1
     with pytest.raises(jr.RefitError, match="no longer equals version 1"):
         pub.anchor()
     assert pub.publish(STATES[2]).kind == "anchor"

@@ -1,0 +1,205 @@
+"""The processes that hold some weights, and how they agree and fail together.
+
+They talk through the key-value service of ``jax.distributed``. Unlike a collective, that has
+timeouts, compiles nothing, and is safe on a background thread while a train step runs.
+"""
+
+import contextlib
+import itertools
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import xxhash
+
+from jaxrefit.core import errors
+from jaxrefit.core.errors import InputError, RefitError
+from jaxrefit.core.weights import flatten
+
+T = TypeVar("T")
+Codec = tuple[Callable[[T], Any], Callable[[Any], T]]  # To JSON values, and back.
+
+DEFAULT_TIMEOUT = 600.0
+
+_AS_IT_IS: Codec[Any] = (lambda value: value, lambda value: value)
+_TRAVELLING = (
+    errors.CorruptError,
+    errors.InputError,
+    errors.MismatchError,
+    errors.StoreError,
+    errors.SupersededError,
+)
+_serials: dict[str, Iterator[int]] = defaultdict(itertools.count)
+
+
+class PeerError(RefitError):
+    """Another process failed in the same call, made a different one, or did not answer."""
+
+
+class Group:
+    """Processes that make the same calls in the same order. The first of them is the *leader*.
+
+    A call is ``begin``, and then steps of ``decide`` under ``reporting``. It ends with a step, so
+    that there is always one left in which to hear of a failure. With no ``processes`` the group is
+    this process *alone*, and sends nothing.
+    """
+
+    def __init__(
+        self, purpose: str = "", timeout: float = DEFAULT_TIMEOUT, processes: Sequence[int] = ()
+    ) -> None:
+        if isinstance(timeout, bool) or not (isinstance(timeout, Real) and 0 < timeout < math.inf):
+            raise InputError(f"peer_timeout: expected seconds, above 0, found {timeout!r}.")
+        self.processes, self.alone = tuple(processes), not processes
+        self._purpose, self._timeout = purpose, float(timeout)
+        self._call = self._step = self._cleared = 0
+        if processes:
+            self._client, self._me = _client(), jax.process_index()
+            name = f"{purpose}-{xxhash.xxh3_64_hexdigest(repr(self.processes).encode())}"
+            self._root = f"jaxrefit/{name}/{next(_serials[name])}"
+
+    def around(self, weights: Any) -> "Group":
+        """This group, unless it is alone and the weights span processes."""
+        if self.alone and (processes := processes_of(weights)):
+            return Group(self._purpose, self._timeout, processes)
+        return self
+
+    def begin(self) -> None:
+        self._call, self._step = self._call + 1, 0
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Makes an error raised here come out of the other processes' next step too."""
+        try:
+            yield
+        except BaseException as error:
+            if not self.alone:
+                with contextlib.suppress(PeerError):
+                    self._post({"error": self.describe(error)})
+            raise
+
+    def decide(
+        self, what: str, value: Any, choose: Callable[[list[Any]], T], codec: Codec[T] = _AS_IT_IS
+    ) -> T:
+        """The leader calls ``choose`` with everyone's JSON ``value``, and all get its result."""
+        if self.alone:
+            return choose([value])
+        leader, *others = self.processes
+        if self._me != leader:
+            key = self._key(leader)
+            self._post({"what": what, "value": value})
+            self._step += 1
+            # The leader may first wait out the slowest process, and then has its own work.
+            return codec[1](self._receive(key, leader, what, 2 * self._timeout))
+        deadline = time.monotonic() + self._timeout
+        values = [self._receive(self._key(p), p, what, deadline - time.monotonic()) for p in others]
+        result = choose([value, *values])
+        self._post({"what": what, "value": codec[0](result)})
+        self._step += 1
+        with self._errors("The coordinator of jax.distributed did not answer"):
+            while self._cleared < self._call:  # Everyone is past the earlier calls.
+                self._client.key_value_delete(f"{self._root}/{self._cleared}/")
+                self._cleared += 1
+        return result
+
+    def barrier(self, what: str) -> None:
+        self.decide(what, None, lambda _: None)
+
+    def total(self, what: str, array: np.ndarray) -> np.ndarray:
+        """The sum of everyone's integer array, which wraps around."""
+
+        def load(text: str) -> np.ndarray:
+            return np.frombuffer(bytes.fromhex(text), array.dtype).reshape(array.shape)
+
+        def add(texts: list[str]) -> str:
+            return np.sum([load(text) for text in texts], axis=0, dtype=array.dtype).tobytes().hex()
+
+        return array if self.alone else load(self.decide(what, array.tobytes().hex(), add))
+
+    def same(self, what: str, values: Sequence[T]) -> T:
+        """For ``choose``: the value that every process must have given."""
+        for process, value in zip(self.processes, values, strict=False):
+            if value != values[0]:
+                raise InputError(
+                    f"{what}: expected the same in every process, found {values[0]} in process "
+                    f"{self.processes[0]} and {value} in process {process}."
+                )
+        return values[0]
+
+    def describe(self, error: BaseException) -> list[str]:
+        """An error as JSON, for ``revive``."""
+        text = str(error) if isinstance(error, RefitError) else repr(error)
+        if not self.alone and not text.startswith("In process "):
+            text = f"In process {self._me}: {text}"
+        return [type(error).__name__, text]
+
+    def _key(self, process: int) -> str:
+        return f"{self._root}/{self._call}/{self._step}/{process}"
+
+    def _post(self, message: dict[str, Any]) -> None:
+        with self._errors("The coordinator of jax.distributed did not answer"):
+            self._client.key_value_set(self._key(self._me), json.dumps(message), True)
+
+    def _receive(self, key: str, process: int, what: str, seconds: float) -> Any:
+        with self._errors(f"Process {process} did not reach the step {what!r} in time"):
+            text = self._client.blocking_key_value_get(key, max(int(1000 * seconds), 1000))
+        message = json.loads(text)
+        if "error" in message:
+            raise revive(message["error"])
+        if message["what"] != what:
+            raise PeerError(
+                f"Process {process} is at the step {message['what']!r}, and process {self._me} at "
+                f"{what!r}. Make the same calls in every process, in the same order."
+            )
+        return message["value"]
+
+    @contextlib.contextmanager
+    def _errors(self, problem: str) -> Iterator[None]:
+        try:
+            yield
+        except jax.errors.JaxRuntimeError as error:
+            raise PeerError(
+                f"{problem}. Every process that holds the weights must make this call, within "
+                f"peer_timeout={self._timeout:g} seconds of the others."
+            ) from error
+
+
+def revive(description: Sequence[str]) -> RefitError:
+    """The error of another process, in the same class where callers tell classes apart."""
+    name, text = description
+    return next((kind for kind in _TRAVELLING if kind.__name__ == name), PeerError)(text)
+
+
+def processes_of(weights: Any) -> tuple[int, ...]:
+    """The processes of the first leaf that spans several, or none. It checks nothing else."""
+    if jax.process_count() == 1:
+        return ()
+    for leaf in flatten(weights).leaves:
+        if isinstance(leaf, jax.core.Tracer):
+            continue
+        sharding = getattr(leaf, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding):
+            mesh = sharding.mesh
+            if not (isinstance(mesh, jax.sharding.Mesh) or mesh.empty):
+                mesh = jax.sharding.get_mesh()
+            devices = () if mesh.empty else mesh.devices.flat  # type: ignore[union-attr]
+            processes = sorted({device.process_index for device in devices})
+            if len(processes) > 1 and jax.process_index() in processes:
+                return tuple(processes)
+    return ()
+
+
+def _client() -> Any:
+    from jax._src.distributed import global_state  # JAX has no public name for the service.
+
+    if global_state.client is None:
+        raise InputError(
+            "The weights span several processes, which must be able to reach each other. "
+            "Call jax.distributed.initialize() when the program starts."
+        )
+    return global_state.client

@@ -1,0 +1,66 @@
+"""Work on other threads. Each job has a thread of its own, so none is left over between calls."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_MOST_AT_ONCE = 16
+
+
+class Job(Future[T]):
+    """A future that starts at once. ``seen`` tells whether anyone has asked how it ended.
+
+    A program waits for its jobs before it exits. An executor would refuse the uploads that one of
+    them starts by then.
+    """
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self.seen = False
+        self.set_running_or_notify_cancel()
+        try:
+            threading.Thread(target=self._run, args=[work], name="jaxrefit", daemon=False).start()
+        except RuntimeError:  # Some versions of Python start no thread once the program is ending.
+            self._run(work)
+
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            result = work()
+        except BaseException as error:
+            self.set_exception(error)
+        else:
+            self.set_result(result)
+
+
+def in_parallel(
+    tasks: Iterable[tuple[int, Callable[[], T]]], budget: int
+) -> Generator[T, None, None]:
+    """The results of ``(bytes, task)`` pairs, in order. At most ``budget`` bytes are under way.
+
+    Nothing is still running once this has raised or been closed.
+    """
+    running: deque[tuple[int, Job[T]]] = deque()
+    try:
+        for size, task in tasks:
+            while running and (
+                len(running) == _MOST_AT_ONCE or size + sum(n for n, _ in running) > budget
+            ):
+                yield running.popleft()[1].result()
+            running.append((size, Job(task)))
+        while running:
+            yield running.popleft()[1].result()
+    finally:
+        wait([job for _, job in running])

@@ -1,0 +1,190 @@
+"""The steps of a publish, which every publishing process takes together."""
+
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrefit.core.digest import combine
+from jaxrefit.core.errors import CorruptError, InputError, StoreError
+from jaxrefit.core.group import Codec, Group
+from jaxrefit.core.schema import Schema
+from jaxrefit.core.shares import PLACEMENT, owned_share, placement
+from jaxrefit.core.tree import Tree
+from jaxrefit.delta.spool import Spool
+from jaxrefit.delta.tiles import Tile
+from jaxrefit.sync.chain import Chain
+from jaxrefit.sync.committer import Commit, Committer, Content
+from jaxrefit.sync.manifest import Part, parts_from_json, parts_to_json
+from jaxrefit.sync.parts import part_size
+from jaxrefit.sync.report import PublishReport
+from jaxrefit.sync.update import Snapshot, Update
+
+logger = logging.getLogger(__name__)
+
+_COMMIT: Codec[Any] = (lambda commit: commit, lambda row: row and Commit(*row))
+
+
+class Published(NamedTuple):
+    """A committed version, and a snapshot that equals it."""
+
+    commit: Commit
+    schema: Schema
+    placement: str
+    snapshot: Snapshot
+
+
+@dataclass(frozen=True)
+class _Draft:
+    """A version in the making: ``snapshot`` as it is, or as a delta will leave it."""
+
+    schema: Schema
+    placement: str
+    snapshot: Snapshot
+    metadata: dict[str, Any]
+    started: float
+
+
+class Sender:
+    """Its methods are steps of one call of ``group``, which the caller begins.
+
+    Attributes:
+        last: None makes the next version whole weights.
+    """
+
+    def __init__(self, chain: Chain, committer: Committer, group: Group, baseline: str) -> None:
+        self._chain, self._committer, self._baseline = chain, committer, baseline
+        self.group = group
+        self.last: Published | None = None
+
+    def prepare(
+        self, tree: Tree, metadata: dict[str, Any], started: float, *, detach: bool
+    ) -> Callable[[], PublishReport]:
+        """Returns the rest of the publish. With ``detach``, that does not read ``tree``."""
+        if last := self.last:
+            tree = tree.aligned(last.schema, f"version {last.commit.version}")
+        where = placement(tree, self.group)
+        # A process has a baseline of its own shards alone, which is no use once they move.
+        base = last.commit.checksum if last and last.placement == where else None
+
+        def have_one_base(values: list[Any]) -> bool:
+            self.group.same(PLACEMENT, [value[0] for value in values])
+            return base is not None and all(value[1] == base for value in values)
+
+        if not self.group.decide("publish", [where, base], have_one_base):
+            last = self.last = None
+        share = owned_share(tree, self.group)
+        if last is None:
+            draft = _Draft(tree.schema, where, Snapshot(self._baseline, share), metadata, started)
+            return lambda: self._finish(draft, self._send_whole(draft))
+        draft = _Draft(last.schema, where, last.snapshot, metadata, started)
+        with contextlib.ExitStack() as stack:
+            spool = stack.enter_context(Spool(share.scratch_bytes // 4))
+            update = Update(last.snapshot, share, self.group, spool)
+            if detach:
+                update.detach()
+            stack.pop_all()
+
+        def send(base: Commit) -> PublishReport:
+            with spool:
+                commit = self._send_delta(draft, base, update)
+            return self._finish(draft, commit or self._send_whole(draft))
+
+        return functools.partial(send, last.commit)
+
+    def anchor(self) -> int:
+        last = self.last
+        if last is None:
+            raise InputError("There is no published version to anchor. Call publish() first.")
+
+        def begin(versions: list[int]) -> bool:
+            self.group.same("The last published version", versions)
+            return self._committer.begin_anchor(last.commit)
+
+        if not self.group.decide("anchor", last.commit.version, begin):
+            return 0
+        if not last.snapshot.is_sound():
+            self.last = None
+            raise CorruptError(
+                f"The baseline no longer equals version {last.commit.version}: its memory was "
+                "damaged. The next publish() writes whole weights."
+            )
+        rows = self._upload(last.commit.version, last.snapshot.tiles(), last.snapshot)
+        return self.group.decide(
+            "attach", rows, lambda lists: self._committer.attach(last.commit, _joined(lists))
+        )
+
+    def _send_delta(self, draft: _Draft, base: Commit, update: Update) -> Commit | None:
+        """None if its number is taken. Either way the snapshot moves to the new weights."""
+        version = self.group.decide("begin", None, lambda _: self._committer.begin(base))
+        rows = self._upload(version, update.tiles, draft.snapshot)
+        commit = self._commit(
+            functools.partial(self._committer.commit_delta, base),
+            draft,
+            rows,
+            update.sums,
+            update.changed,
+        )
+        self.last = None  # Until the snapshot has followed, an interruption must forget it.
+        update.follow()
+        return commit
+
+    def _send_whole(self, draft: _Draft) -> Commit:
+        version = self.group.decide("begin", None, lambda _: self._committer.begin(None))
+        rows = self._upload(version, draft.snapshot.tiles(), draft.snapshot)
+        write = functools.partial(self._committer.commit_whole, version)
+        commit = self._commit(write, draft, rows, draft.snapshot.sums, None)
+        assert commit is not None
+        return commit
+
+    def _upload(self, version: int, tiles: Iterable[Tile], snapshot: Snapshot) -> list[Any]:
+        limit = part_size(sum(layout.nbytes for layout in snapshot.tree.layouts))
+        return parts_to_json(self._chain.write_parts(version, tiles, limit))
+
+    def _commit(
+        self,
+        write: Callable[[Content], Commit | None],
+        draft: _Draft,
+        rows: list[Any],
+        sums: np.ndarray,
+        changed: int | None,
+    ) -> Commit | None:
+        digest = combine(draft.schema, self.group.total("sums", sums))
+
+        def commit(values: list[Any]) -> Commit | None:
+            lists, counts = zip(*values, strict=True)
+            total = draft.schema.elements if changed is None else sum(counts)
+            return write(Content(draft.schema, digest, total, draft.metadata, _joined(lists)))
+
+        return self.group.decide("commit", [rows, changed], commit, _COMMIT)
+
+    def _finish(self, draft: _Draft, commit: Commit) -> PublishReport:
+        self.last = Published(commit, draft.schema, draft.placement, draft.snapshot)
+        anchor_bytes = commit.size if commit.is_whole else 0
+        if self.group.decide("finish", None, lambda _: self._committer.finish(commit)):
+            try:
+                with self.group.reporting():
+                    anchor_bytes = self.anchor()
+            except StoreError as error:  # The version itself is committed, so the call succeeded.
+                logger.warning(
+                    "Version %d has no anchor, so the next will: %s", commit.version, error
+                )
+        return PublishReport(
+            version=commit.version,
+            kind="anchor" if commit.is_whole else "delta",
+            changed=commit.changed,
+            total=draft.schema.elements,
+            wire_bytes=0 if commit.is_whole else commit.size,
+            anchor_bytes=anchor_bytes,
+            dense_bytes=draft.schema.nbytes,
+            seconds=time.perf_counter() - draft.started,
+        )
+
+
+def _joined(lists: Iterable[list[Any]]) -> tuple[Part, ...]:
+    return parts_from_json([row for rows in lists for row in rows])

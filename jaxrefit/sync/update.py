@@ -1,0 +1,123 @@
+"""A publisher's work on its devices: the copy of what it sent, and the delta from that copy."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jaxrefit.core.batches import Batch
+from jaxrefit.core.digest import leaf_sums, tree_sums
+from jaxrefit.core.errors import InputError
+from jaxrefit.core.group import Group
+from jaxrefit.core.tree import Tree
+from jaxrefit.delta import whole
+from jaxrefit.delta.baseline import make_baseline
+from jaxrefit.delta.diff import Diff
+from jaxrefit.delta.encoder import Encoder
+from jaxrefit.delta.patch import Patch
+from jaxrefit.delta.spool import Spool
+from jaxrefit.delta.tiles import Tile
+
+
+class Snapshot:
+    """A baseline that holds this process's share of some weights.
+
+    Attributes:
+        tree: Their paths and layouts, without leaves.
+        sums: The digest's sums that the baseline should have.
+    """
+
+    def __init__(self, kind: str, tree: Tree) -> None:
+        self.baseline, self.tree = make_baseline(kind), _without_leaves(tree)
+        for batch in tree.batches:
+            self.baseline.store(batch.indices, batch.layout, tree.fetch(batch))
+        self.sums = tree_sums(self.tree, self.load)
+        self.is_warm = False
+
+    def load(self, batch: Batch) -> list[jax.Array]:
+        return self.baseline.load(batch.indices, batch.layout)
+
+    def is_sound(self) -> bool:
+        return bool((tree_sums(self.tree, self.load) == self.sums).all())
+
+    def tiles(self) -> Iterator[Tile]:
+        for batch in self.tree.batches:
+            yield from whole.cut(batch, dict(zip(batch.indices, self.load(batch), strict=True)))
+
+
+class Update:
+    """The delta from a snapshot to ``tree``. Making it is a step of the group's call.
+
+    Attributes:
+        tiles: Made as they are taken, unless the update is detached.
+        sums, changed: As in ``Encoder``, once all the tiles are made.
+    """
+
+    def __init__(self, snapshot: Snapshot, tree: Tree, group: Group, spool: Spool) -> None:
+        self._snapshot, self._spool = snapshot, spool
+        self._tree, self._detached = tree, False
+        elsewhere = None if group.alone else _changes_elsewhere(snapshot, tree, group)
+        self._encoder = Encoder(snapshot.load, snapshot.sums, spool, elsewhere)
+        self.tiles: Iterable[Tile] = self._encoder.tiles(tree)
+
+    @property
+    def sums(self) -> np.ndarray:
+        return self._encoder.sums
+
+    @property
+    def changed(self) -> int:
+        return self._encoder.changed
+
+    def detach(self) -> None:
+        """Makes and spools every tile now, so that the caller's weights are not needed again."""
+        keep = self._spool.keep
+        self.tiles = [dataclasses.replace(tile, load=keep(tile.load())) for tile in self.tiles]
+        self._tree, self._detached = _without_leaves(self._tree), True
+
+    def follow(self) -> None:
+        """Moves the snapshot to the new weights. If this raises, the snapshot is of no use."""
+        snapshot, baseline = self._snapshot, self._snapshot.baseline
+        if not snapshot.is_warm:  # So that a batch that first changes much later compiles nothing.
+            for batch in self._tree.batches:
+                baseline.add(batch.indices, Patch.empty(batch))
+            snapshot.is_warm = True
+        for load in self._encoder.patches:
+            patch = load()
+            baseline.add(patch.batch.indices, patch)
+        for batch in self._encoder.resent:
+            if self._detached:
+                self._store_from_tiles(batch)
+            else:
+                baseline.store(batch.indices, batch.layout, self._tree.fetch(batch))
+            sums = leaf_sums(snapshot.load(batch), batch.layout)
+            if (sums != self.sums[list(batch.indices)]).any():
+                raise InputError(
+                    "The weights changed while publish() read them, or export is not "
+                    "deterministic. The version is committed; the next one will be whole weights."
+                )
+        snapshot.tree, snapshot.sums = _without_leaves(self._tree), self.sums
+
+    def _store_from_tiles(self, batch: Batch) -> None:
+        layout = batch.layout
+        words = dataclasses.replace(layout, shape=layout.word_shape, dtype=layout.word_dtype)
+        members = set(batch.indices)
+        tiles = [tile for tile in self.tiles if tile.is_whole and tile.box.leaves[0] in members]
+        leaves = sorted({leaf for tile in tiles for leaf in tile.box.leaves})
+        for leaf, built in zip(leaves, whole.build(words, leaves, tiles), strict=True):
+            self._snapshot.baseline.store([leaf], words, [built])
+
+
+def _changes_elsewhere(snapshot: Snapshot, tree: Tree, group: Group) -> np.ndarray:
+    """A leaf goes whole from every process or from none, so they first count its changes."""
+    counts = np.zeros(len(tree.layouts), np.int64)
+    for batch in tree.batches:
+        if math.prod(batch.layout.shape) < math.prod(batch.layout.leaf_shape):
+            diff = Diff(batch, snapshot.load(batch), tree.load(batch))
+            counts[list(batch.indices)] = diff.counts.sum(axis=0)
+    return group.total("count", counts) - counts
+
+
+def _without_leaves(tree: Tree) -> Tree:
+    return Tree(tree.paths, tree.layouts, ())
