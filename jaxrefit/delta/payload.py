@@ -4,6 +4,7 @@ They are for transports of your own. Unlike a delta, a payload names no base and
 """
 
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,6 +23,8 @@ SparseInfo = tuple[str, Any, Array, Array, SparseOperation]
 TensorPayload = tuple[np.ndarray, tuple[np.ndarray, ...], list[dict[str, Any]]]
 PreparedTensorPayload = tuple[TensorPayload, int, int]
 SparseItem = tuple[dict[str, Any], Array, Array]
+
+_MAX_ITEM_CHANGES = 2**32  # A range takes no bytes, so nothing else bounds what it may claim.
 
 
 class _Pieces:
@@ -175,11 +178,18 @@ def _packed(packed: Array) -> np.ndarray:
 
 
 def _decode(item: Mapping[str, Any], packed: np.ndarray) -> np.ndarray:
-    count, size = item["value_end"] - item["value_start"], math.prod(item["shape"])
-    start, end, what = item["index_start"], item["index_end"], f"The item {item['name']!r}"
+    keys = ("index_start", "index_end", "value_start", "value_end")
+    start, end, first_value, last_value = (operator.index(item[key]) for key in keys)
+    count, size = last_value - first_value, math.prod(map(operator.index, item["shape"]))
+    what = f"The item {item['name']!r}"
+    if count > _MAX_ITEM_CHANGES:
+        raise CorruptError(
+            f"{what} claims {count} changes, and may have at most {_MAX_ITEM_CHANGES}. "
+            "Send the tensor whole."
+        )
     if item["index_encoding"] == "range":
-        first = item["range_start"]
-        if count > 0 and 0 <= first <= size - count:
+        first = operator.index(item["range_start"])
+        if count > 0 and 0 <= first <= min(size, 2**63 - 1) - count:
             return np.arange(first, first + count, dtype=np.int64)
     elif item["index_encoding"] == "deltas" and count > 0 and 0 <= start < end <= packed.size:
         planes, rest = divmod(end - start, count)

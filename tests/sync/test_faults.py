@@ -17,7 +17,6 @@ from tests.support import abstract, assert_same_bits, count_changed, noise, on_d
 from tests.sync.stores import STATES, failing, published
 
 
-
 def assert_pull_refused(url, state, match):
     sub, held = jr.Subscriber(url), on_device(state)
     with pytest.raises(jr.RefitError, match=match):

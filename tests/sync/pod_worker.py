@@ -1,0 +1,173 @@
+"""One process of the trainer or the server in test_processes.py. It checks its own side."""
+
+import contextlib
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import jaxrefit as jr
+from benchmarks.pod import serve
+from jaxrefit.core.errors import StoreError
+from jaxrefit.core.group import PeerError
+from jaxrefit.delta.patch import Patch
+from jaxrefit.sync.store import Store
+from tests.support import assert_same_bits, count_changed, noise, step
+from tests.sync.stores import failing, requests
+
+P = PartitionSpec
+
+
+def states():
+    first = {
+        "w": [noise((96, 96), seed=n) for n in range(2)],
+        "norms": [noise((600,), seed=n) for n in range(2)],
+        "count": np.array(7, np.int64),
+    }
+    run = [first, step(first, 0.05)]
+    for rows in (slice(0, 40), slice(20, 96)):  # Dense in one process only, and then overall.
+        run.append(step(run[-1], 0.01, seed=len(run)))
+        run[-1]["w"][0][rows] = step(run[-1]["w"][0][rows], 1)
+    while len(run) < 7:
+        run.append(step(run[-1], 0.01, seed=len(run)))
+    return run
+
+
+def placed(state, mesh, spec, *, abstract=False):
+    """The norms are replicated, and the count is NumPy in every process."""
+
+    def place(x, spec):
+        sharding = NamedSharding(mesh, spec)
+        if abstract:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+        return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index].copy())
+
+    return {
+        "w": [place(x, spec) for x in state["w"]],
+        "norms": [place(x, P()) for x in state["norms"]],
+        "count": state["count"].copy(),
+    }
+
+
+def only_in(rank, context):
+    return context if jax.process_index() == rank else contextlib.nullcontext()
+
+
+def trainer(url, options):
+    run, rank = states(), jax.process_index()
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"), axis_types=(AxisType.Explicit,) * 2)
+    weights = [placed(state, mesh, P(("y", "x"))) for state in run]
+    pub = jr.Publisher(url, anchor_every=4, keep=2, storage_options=options)
+    with requests() as seen:
+        reports = [pub.publish(weights[0]), pub.publish(weights[1], metadata={"step": 1})]
+    sizes = Store(url, options).sizes("parts")
+    uploads = [sizes[key] for method, key in seen if method == "create" and key in sizes]
+
+    for culprit in (0, 1):
+        with only_in(culprit, failing("parts")), pytest.raises(StoreError, match="timed out"):
+            pub.publish(weights[6])
+    with pytest.raises(jr.RefitError, match="metadata"):
+        pub.publish(weights[6], metadata={1: 2} if rank else None)
+    with pytest.raises(PeerError, match="Make the same calls"):
+        pub.anchor() if rank else pub.publish(weights[6])
+    with only_in(1, failing("parts")), pytest.raises(StoreError, match="timed out"):
+        pub.publish_async(weights[6]).result()
+
+    with jax.set_mesh(mesh):
+        reports += [pub.publish_async(x).result() for x in weights[2:4]]
+    reports += [pub.publish(x) for x in weights[4:]]
+    for n, report in enumerate(reports[1:], 1):
+        expected = (n, "delta", count_changed(run[n - 1], run[n]), n == 4)
+        assert (report.version, report.kind, report.changed, report.anchor_bytes > 0) == expected
+    with pytest.raises(jr.RefitError, match="spans others"):
+        jr.encode_delta(weights[0], weights[1])
+
+    exports(f"{url}-export", options, mesh)
+    a_late_process(f"{url}-late", options, weights)
+    return {"uploads": uploads, "digest": jr.digest(weights[-1]), "wire": reports[1].wire_bytes}
+
+
+def exports(url, options, mesh):
+    """An export with a collective, a host baseline, and shards that move between processes."""
+    mesh = Mesh(mesh.devices, mesh.axis_names)
+    w = np.arange(64, dtype=np.float32).reshape(8, 8)
+    pub = jr.Publisher(
+        url,
+        export=lambda w: w + w.sum(axis=0),
+        dtype=jnp.bfloat16,
+        baseline="host",
+        storage_options=options,
+    )
+    for spec, kind in [(P("x"), "anchor"), (P("x"), "delta"), (P(None, "x"), "anchor")]:
+        w[5, 2] += 64
+        array = jax.make_array_from_callback(
+            w.shape, NamedSharding(mesh, spec), w.copy().__getitem__
+        )
+        assert pub.publish(array).kind == kind
+        expected = (w + w.sum(axis=0)).astype(jnp.bfloat16)
+        alone = jr.Subscriber(url, storage_options=options)
+        assert_same_bits(alone.pull(np.zeros_like(expected)), expected)
+
+
+def a_late_process(url, options, weights):
+    pub = jr.Publisher(url, storage_options=options, peer_timeout=120)
+    pub.publish(weights[0])
+    group, done = pub._sender.group, Store(url, options)
+    group._timeout = 0.1
+    while jax.process_index() == 1 and done.read("gave-up") is None:
+        time.sleep(0.2)
+    with pytest.raises(PeerError, match="Process 1 did not reach"):
+        pub.publish(weights[1])
+    done.create("gave-up", b"x")
+    group._timeout = 120
+    assert pub.publish(weights[1]).version == 1
+
+
+def server(url, options):
+    run, rank = states(), jax.process_index()
+    # Process 1 has the end of one row of this mesh and the start of the next.
+    mesh, spec = Mesh(np.reshape(jax.devices(), (2, 3)), ("x", "y")), P(None, "y")
+    sub = jr.Subscriber(url, verify_every=2, storage_options=options)
+    held = placed(run[0], mesh, spec, abstract=True)
+    shardings = [x.sharding for x in held["w"] + held["norms"]]
+    for version in range(4):
+        if version:
+            assert sub.wait(timeout=60) == 6
+            sub.prefetch(version=version)
+        given, held = held, sub.pull(held, version=version, donate=True)
+        assert_same_bits(held, run[version])
+        assert [x.sharding for x in held["w"] + held["norms"]] == shardings
+        assert not version or all(x.is_deleted() for x in given["w"])
+        assert sub.metadata == ({"step": 1} if version == 1 else {})
+
+    with only_in(2, failing("parts", method="read_range")), pytest.raises(StoreError):
+        sub.pull(held, donate=True)
+    with pytest.raises(jr.RefitError, match="version: expected the same in every process"):
+        sub.pull(held, version=4 + rank, donate=True)
+    assert_same_bits(held, run[3])
+    assert sub.version == 3
+
+    with only_in(1, failing("parts/000000000002", method="read_range")):  # All go round it.
+        assert_same_bits(sub.pull(placed(run[1], mesh, spec)), run[6])
+
+    for leaf in ("norms", "count"):  # One process's copy of a replicated leaf is wrong.
+        wrong = {**run[5], leaf: step(run[5][leaf], 1)} if rank == 1 else run[5]
+        assert_same_bits(sub.pull(placed(wrong, mesh, spec), donate=True), run[6])
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(jr.PartialWriteError) as caught:
+        if rank == 2:
+            add_to = Patch.add_to
+            patch.setattr(Patch, "add_to", lambda *args: [add_to(*args), 1 / 0])
+        sub.pull(held, version=4, donate=True)
+    held = sub.pull(caught.value.weights, donate=True)
+    assert_same_bits(held, run[6])
+    assert sub.wait(timeout=0.05 * rank) is None
+    return {"version": sub.version, "digest": jr.digest(held)}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
+    serve(lambda job: {"trainer": trainer, "server": server}[job[0]](*job[1:]))
