@@ -1,9 +1,11 @@
 """Stored formats: the golden files still open, and docs/format.md is enough to read them.
 
-The files in golden/ were written from ``state(0)``, ``state(1)`` and ``state(2)`` on a 2 x 2 mesh.
+The files in golden/ were written from ``state(0)``, ``state(1)`` and ``state(2)`` on a 2 x 2 mesh,
+and mark-1 by ``continue_store``.
 Every release must open them, so they are never written again.
 """
 
+import shutil
 from pathlib import Path
 
 import jax
@@ -61,6 +63,25 @@ def test_the_golden_store_gives_every_version(version):
     for held in (abstract(state(0)), state(max(version - 1, 0))):
         assert_same_bits(sub.pull(held, version=version), state(version))
         assert sub.metadata == {"step": version}
+
+
+def continue_store(folder):
+    shutil.copytree(GOLDEN / "store-1", folder)
+    pub = jr.Publisher(folder, keep=2)
+    return [pub.publish(state(n)).version for n in (3, 4)]
+
+
+def test_the_golden_store_is_continued_and_trimmed(tmp_path):
+    assert continue_store(store := tmp_path / "store") == [3, 4]
+    assert {int(file.name[:12]) for file in store.glob("[apv]*/*")} == {2, 3, 4}
+    for version in (2, 3, 4):
+        assert_same_bits(jr.Subscriber(store).pull(state(0), version=version), state(version))
+    for file in (store / "mark.safetensors", GOLDEN / "mark-1.safetensors"):
+        index, _ = spec_reader.open_container(file.read_bytes(), "mark")
+        assert index == {"version": 4, "oldest": 2}
+    shutil.copy(GOLDEN / "mark-1.safetensors", store / "mark.safetensors")
+    with pytest.raises(jr.RefitError, match="at least 2, the oldest"):
+        jr.Subscriber(store).pull(state(0), version=1)
 
 
 def test_a_delta_reads_as_documented(folder):

@@ -107,9 +107,6 @@ class Group:
                 self._cleared += 1
         return result
 
-    def barrier(self, what: str) -> None:
-        self.decide(what, None, lambda _: None)
-
     def total(self, what: str, array: np.ndarray) -> np.ndarray:
         """The sum of everyone's integer array, which wraps around."""
 

@@ -21,7 +21,8 @@ class Chain:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.name = store.name
-        self._claim = b""
+        self.claim = ""  # The checksum of the epoch that this chain claimed.
+        self._seen = 0
 
     def head(self) -> int | None:
         """The newest version, or None in an empty store. It takes two requests."""
@@ -58,10 +59,11 @@ class Chain:
     def claim_epoch(self) -> int:
         last = self._highest("epochs")
         epoch = 0 if last is None else last + 1
-        self._claim = container.write("epoch", {"publisher": uuid.uuid4().hex})
-        while not self.store.commit(numbered_key("epochs", epoch), self._claim):
+        file = container.write("epoch", {"publisher": uuid.uuid4().hex})
+        self.claim = container.checksum(file)
+        while not self.store.commit(numbered_key("epochs", epoch), file):
             epoch += 1
-        if self.store.create(numbered_key("epochs", epoch), self._claim):
+        if self.store.create(numbered_key("epochs", epoch), file):
             raise StoreError(
                 f"{self.name} does not honour create-if-absent: it created one object twice, so "
                 "two publishers could overwrite each other. Use a store with conditional writes "
@@ -71,8 +73,11 @@ class Chain:
 
     def is_superseded(self, epoch: int) -> bool:
         """Whether a later epoch exists, or the claim is gone because the store was cleared."""
-        own, later = (self.store.read(numbered_key("epochs", n)) for n in (epoch, epoch + 1))
-        return own != self._claim or later is not None
+        return self.claim_of(epoch) != self.claim or self.claim_of(epoch + 1) is not None
+
+    def claim_of(self, epoch: int) -> str | None:
+        file = self.store.read(numbered_key("epochs", epoch))
+        return None if file is None else container.checksum(file)
 
     def commit(self, version: int, manifest: bytes) -> bool:
         """Makes a version exist. Returns False if another manifest has its number."""
@@ -120,8 +125,11 @@ class Chain:
         return sorted(int(match[1]) for key in keys if (match := _NUMBERED.fullmatch(key)))
 
     def _listed_head(self, mark: Mark | None) -> int | None:
-        head = self._highest("versions", mark.version) if mark and mark.version else None
-        return self._highest("versions") if head is None else head
+        start = max(self._seen, 0 if mark is None else mark.version)
+        if (head := self._highest("versions", start)) is None and start:
+            head = self._highest("versions")
+        self._seen = head or 0
+        return head
 
     def _highest(self, folder: str, start: int = 0) -> int | None:
         return max(self.numbers(folder, start), default=None)

@@ -46,6 +46,11 @@ class Committer:
         self._oldest = 0
         self._open_attempt = self._anchor_due = self._sweep_due = False
 
+    @property
+    def claim(self) -> tuple[int | None, str]:
+        """The epoch, and its object's checksum."""
+        return self._epoch, self._chain.claim
+
     def begin(self, base: Commit | None) -> int:
         """Starts an attempt at a delta from ``base``, or at whole weights. Returns its version."""
         self._sweep_due |= self._open_attempt

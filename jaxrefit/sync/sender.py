@@ -135,7 +135,14 @@ class Sender:
         return commit
 
     def _send_whole(self, draft: _Draft) -> Commit:
-        version = self.group.decide("begin", None, lambda _: self._committer.begin(None))
+        version, (epoch, claim) = self.group.decide(
+            "begin", None, lambda _: (self._committer.begin(None), self._committer.claim)
+        )
+        if not self.group.alone and self._chain.claim_of(epoch or 0) != claim:
+            raise InputError(
+                f"{self._chain.name} lacks what the first process has just written. "
+                "Give every process the same bucket, or a directory that they all share."
+            )
         rows = self._upload(version, draft.snapshot.tiles(), draft.snapshot)
         write = functools.partial(self._committer.commit_whole, version)
         commit = self._commit(write, draft, rows, draft.snapshot.sums, None)

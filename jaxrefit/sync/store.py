@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit, urlunsplit
 from urllib.request import url2pathname
 
 import obstore
@@ -38,8 +37,8 @@ class Store:
         self._directory: Path | None = None
         scheme = re.match(r"([A-Za-z][\w+.-]*)://", url) if isinstance(url, str) else None
         if scheme and scheme[1] in _REMOTE_SCHEMES:
-            parts = urlsplit(url)
-            self.name = urlunsplit((parts.scheme, parts.netloc.split("@")[-1], parts.path, "", ""))
+            # Less any credentials and query, since errors and logs show it.
+            self.name = re.sub(r"(?<=://)[^/?#]*@|[?#].*", "", url, flags=re.DOTALL)
             try:
                 self._store = stores.from_url(url, **(options or {}))
             except (exceptions.BaseError, TypeError, ValueError) as error:
@@ -57,12 +56,15 @@ class Store:
             return
         if scheme and scheme[1] == "file":
             url, scheme = url2pathname(re.sub("^file://(localhost(?=/))?", "", url)), None
-        if scheme or not isinstance(url, str | os.PathLike) or not os.fspath(url):
+        if scheme or not isinstance(url, str | os.PathLike) or not _is_path(os.fspath(url)):
             raise InputError(
                 "url: expected a path, a file://, s3://, gs:// or az:// URL, or an obstore store, "
                 f"found {url!r}."
             )
-        self._directory = Path(url).expanduser().absolute()
+        try:
+            self._directory = Path(url).expanduser().absolute()
+        except (RuntimeError, UnicodeError):
+            raise InputError(f"url: found no home directory for {url!r}. Spell it out.") from None
         self.name = str(self._directory)
 
     @property
@@ -195,6 +197,10 @@ class Store:
                 f"Could not {verb} {key} in {self.name}: {_summary(error)}. "
                 "Check the store, then make the same call again."
             ) from error
+
+
+def _is_path(text: object) -> bool:
+    return isinstance(text, str) and text != "" and "\0" not in text
 
 
 def _summary(error: Exception) -> str:

@@ -87,19 +87,20 @@ class Subscriber:
 
         Returns None if ``timeout`` seconds pass first.
         """
-        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
-            raise InputError(f"timeout: expected None or seconds, at least 0, found {timeout!r}.")
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        started, pause = time.monotonic(), 0.002
 
         def poll(_: list[Any]) -> tuple[int | None, float]:
-            head = self.latest()
+            """The newer version if there is one, and how long to sleep if there is not."""
+            head = self._chain.head()
             is_newer = head is not None and (self.version is None or head > self.version)
-            return head if is_newer else None, min(deadline - time.monotonic(), pause)
+            left = pause if timeout is None else started + timeout - time.monotonic()
+            return head if is_newer else None, min(float(left), pause)
 
-        pause = 0.002
         while True:
             self._group.begin()
             with self._group.reporting():
+                self._check_open()
+                _check_timeout(timeout)
                 head, rest = self._group.decide("wait", None, poll)
             if head is not None or rest <= 0:
                 return head
@@ -247,6 +248,11 @@ class Subscriber:
                 "Pull again to load an anchor."
             )
         self._unverified = 0
+
+
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+        raise InputError(f"timeout: expected None or seconds, at least 0, found {timeout!r}.")
 
 
 def _check_version(version: int | None) -> int | None:

@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from obstore.store import MemoryStore
 
 import jaxrefit as jr
 from benchmarks.pod import serve
 from jaxrefit.core.errors import StoreError
-from jaxrefit.core.group import PeerError
+from jaxrefit.core.group import Group, PeerError
 from jaxrefit.delta.patch import Patch
 from jaxrefit.sync.store import Store
-from tests.support import assert_same_bits, count_changed, noise, step
+from tests.support import abstract, assert_same_bits, count_changed, noise, step
 from tests.sync.stores import failing, requests
 
 P = PartitionSpec
@@ -84,6 +86,12 @@ def trainer(url, options):
         assert (report.version, report.kind, report.changed, report.anchor_bytes > 0) == expected
     with pytest.raises(jr.RefitError, match="spans others"):
         jr.encode_delta(weights[0], weights[1])
+
+    with pytest.raises(jr.RefitError, match="Give every process the same bucket"):
+        jr.Publisher(MemoryStore()).publish(weights[0])
+    group = pub._sender.group  # The coordinator holds the last call's messages alone.
+    calls = {key.split("/")[3] for key, _ in group._client.key_value_dir_get(group._root)}
+    assert calls == {str(group._call)}
 
     exports(f"{url}-export", options, mesh)
     a_late_process(f"{url}-late", options, weights)
@@ -168,6 +176,50 @@ def server(url, options):
     return {"version": sub.version, "digest": jr.digest(held)}
 
 
+def both(folder):
+    """Two of four processes are the trainer and two the server, with every kind of leaf."""
+    is_trainer = jax.process_index() < 2
+    devices = jax.devices()[:6] if is_trainer else jax.devices()[6:]
+    # In a mesh of 3 x 2, a process has two replicas of one shard and one of another.
+    meshes = [
+        Mesh(np.reshape(devices, shape), ("x", "y"), axis_types=(kind,) * 2)
+        for shape, kind in [((3, 2), AxisType.Explicit), ((2, 3), AxisType.Auto)]
+    ]
+    specs = [P("x"), P(None, "y"), P("y", "x"), P(None, ("y", "x")), P()]
+    kinds = ["bool", "int4", "float32", "complex64", "bfloat16"]
+    first = {name: noise((12, 2, 6)[:: 1 + n % 2], name) for n, name in enumerate(kinds)}
+    first = {name: np.tile(x, (1, 3, 1)) if x.ndim == 3 else x for name, x in first.items()}
+    first |= {"scalar": noise((), "float32"), "empty": noise((0, 6))}
+    run = [first, step(first, 0.1), step(first, 1)]
+
+    def put(state, mesh, turn):
+        def place(n, x):
+            where = NamedSharding(mesh, specs[(n + turn) % 5] if x.ndim else P())
+            return jax.make_array_from_callback(x.shape, where, lambda index: np.array(x[index]))
+
+        return {name: place(n, state[name]) for n, name in enumerate(sorted(state))}
+
+    for turn, baseline in enumerate(["device", "host", "mmap"]):
+        url, mesh = f"{folder}/{turn}", meshes[(turn + is_trainer) % 2]
+        if is_trainer:
+            with jr.Publisher(url, baseline=baseline) as pub:
+                futures = [pub.publish_async(put(state, mesh, turn)) for state in run + run[:1]]
+            changed = [future.result().changed for future in futures[1:]]
+            assert changed == list(map(count_changed, run, run[1:] + run[:1]))
+            continue
+        sub, like = jr.Subscriber(url, verify_every=1), put(first, mesh, turn + 2)
+        model = nnx.Dict({name: nnx.Param(abstract(x, x.sharding)) for name, x in like.items()})
+        for version, state in enumerate(run + run[:1]):
+            while (sub.wait() or 0) < version:
+                pass
+            sub.pull(model, version=version, donate=bool(turn))
+            assert_same_bits({name: model[name].get_raw_value() for name in state}, state)
+            assert jr.digest(model) == jr.digest(state)
+    group = Group("test", processes=range(4))  # Or the trainer would exit too soon.
+    group.begin()
+    group.decide("end", None, len)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)
-    serve(lambda job: {"trainer": trainer, "server": server}[job[0]](*job[1:]))
+    serve(lambda job: globals()[job[0]](*job[1:]))

@@ -155,7 +155,7 @@ def test_a_record(objects, kind, rounds):
         url = store_of({**objects, key: fuzzed(kind, objects[key], rng)})
         sub = jr.Subscriber(url)
         refused = refused_or_right(lambda x, sub=sub: sub.pull(abstract(x)))
-        assert not refused or key == MANIFEST  # There is a way around any other.
+        assert not (refused and kind == "mark")
         assert refused or isinstance(sub.metadata, dict)
         if n % 5 == 0:  # A publisher reads them too.
             assert jr.Publisher(url, keep=3).publish(OLD).version >= 2
@@ -195,6 +195,35 @@ def test_a_sparse_payload(rounds):
             locations = delta.sparse_locations_for_item(item, data).tolist()
             assert locations == sorted(set(locations))
             assert locations[0] >= 0 and locations[-1] < np.prod(item["shape"], dtype=object)
+
+
+@rounds
+def test_a_trackers_config(rounds):
+    rng = random.Random(0)
+    config = {"encoding": "xor", "sparse_bucket_size_bytes": 8}
+    config = {"delta_compression": config, "baseline": {"in_memory": True, "mmap_dir": "d"}}
+    config |= {"verify_samples_per_payload": 1}
+    assert delta.DeltaCompressionTracker(config).verification_samples == 1
+    for _ in range(rounds):
+        with contextlib.suppress(jr.RefitError):
+            tracker = delta.DeltaCompressionTracker(mutated(config, rng))
+            assert tracker.encoding == "xor" and tracker.sparse_bucket_size_bytes > 0
+
+
+@rounds
+def test_a_url(rounds):
+    """Only the constructor runs, which touches no store."""
+    rng = random.Random(0)
+    pieces = [*"/[]@:?#~%\0 é.", "//", "..", "%00", "%ff", "b", "localhost", "\ud800"]
+    options = {"endpoint": "http://127.0.0.1:1", "skip_signature": True, "region": "x"}
+    for _ in range(rounds):
+        start = rng.choice(["", "~", "file://", "x://", "s3://", "s3://u:secret@"])
+        url = start + "".join(rng.choices(pieces, k=rng.randrange(5)))
+        try:
+            text = repr(jr.Subscriber(url, storage_options=options if "s3" in start else None))
+        except jr.RefitError as error:
+            text = str(error)
+        assert "secret" not in text
 
 
 def zeros(size, declared):

@@ -38,6 +38,12 @@ def test_two_processes_feed_three_on_another_mesh_over_s3():
         assert sizes / sizes.sum() == pytest.approx([0.5, 0.5], abs=0.05)
 
 
+@pytest.mark.large
+def test_one_job_holds_both_sides_with_every_kind_of_leaf_and_mesh(tmp_path):
+    with launch("tests.sync.pod_worker", 4, 3, ["both", str(tmp_path)]) as results:
+        assert len(results()) == 4
+
+
 def test_a_process_reads_and_checks_only_the_tiles_that_touch_its_shards(tmp_path):
     jr.Publisher(tmp_path).publish(on_device(STATES[0]["embed"], sharding((4,), "x")))
     chain = Chain(Store(tmp_path, None))
