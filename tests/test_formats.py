@@ -72,7 +72,8 @@ def continue_store(folder):
 
 
 def test_the_golden_store_is_continued_and_trimmed(tmp_path):
-    assert continue_store(store := tmp_path / "store") == [3, 4]
+    store = tmp_path / "store"
+    assert continue_store(store) == [3, 4]
     assert {int(file.name[:12]) for file in store.glob("[apv]*/*")} == {2, 3, 4}
     for version in (2, 3, 4):
         assert_same_bits(jr.Subscriber(store).pull(state(0), version=version), state(version))

@@ -7,7 +7,6 @@ timeouts, compiles nothing, and is safe on a background thread while a train ste
 import contextlib
 import itertools
 import json
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -53,10 +52,8 @@ class Group:
     def __init__(
         self, purpose: str = "", timeout: float = DEFAULT_TIMEOUT, processes: Sequence[int] = ()
     ) -> None:
-        if isinstance(timeout, bool) or not (isinstance(timeout, Real) and 0 < timeout < math.inf):
-            raise InputError(f"peer_timeout: expected seconds, above 0, found {timeout!r}.")
         self.processes, self.alone = tuple(processes), not processes
-        self._purpose, self._timeout = purpose, float(timeout)
+        self._purpose, self._timeout = purpose, _check_timeout(timeout)
         self._call = self._step = self._cleared = 0
         if processes:
             self._client, self._me = _client(), jax.process_index()
@@ -189,6 +186,14 @@ def processes_of(weights: Any) -> tuple[int, ...]:
             if len(processes) > 1 and jax.process_index() in processes:
                 return tuple(processes)
     return ()
+
+
+def _check_timeout(seconds: Any) -> float:
+    if isinstance(seconds, bool) or not (isinstance(seconds, Real) and 0 < float(seconds) <= 1e9):
+        raise InputError(
+            f"peer_timeout: expected seconds, above 0 and up to 1e9, found {seconds!r}."
+        )
+    return float(seconds)
 
 
 def _client() -> Any:

@@ -96,7 +96,7 @@ def _restack(array: jax.Array, layout: Layout) -> jax.Array:
 @functools.lru_cache(maxsize=1024)
 def _shards(layout: Layout) -> list[_Shard]:
     assert layout.sharding is not None
-    holders = defaultdict(list)
+    holders: dict[Shape, list[Any]] = defaultdict(list)
     for device, index in layout.sharding.devices_indices_map(layout.shape).items():
         *leading, last = [axis.start or 0 for axis in index] or [0]
         holders[(*leading, last * words_per_element(layout.dtype))].append(device)
