@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONFIG ?= configs/smollm2-grpo.yaml
+WEED ?= weed
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-oracles test-large lint bench
+.PHONY: setup demo test test-oracles test-large test-long test-seaweedfs lint bench bench-shares bench-soak
 
 setup: $(VENV)/.installed
 
@@ -25,6 +26,12 @@ test-oracles: setup
 test-large: setup
 	$(BIN)/pytest -m large
 
+test-long: setup
+	$(BIN)/pytest -m large -s tests/sync
+
+test-seaweedfs: setup
+	WEED="$(WEED)" $(BIN)/pytest tests/sync/test_s3.py tests/sync/test_processes.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,3 +40,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.refit $(ARGS)
+
+bench-shares: setup
+	$(BIN)/python -m benchmarks.shares $(ARGS)
+
+bench-soak: setup
+	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -3,7 +3,6 @@
 import argparse
 import statistics
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -34,8 +33,6 @@ def run(folder: Path, versions: int, keep: int | None) -> None:
             held = jax.block_until_ready(subscriber.pull(held, donate=True))
             times.append((time.perf_counter() - started[0], time.process_time() - started[1]))
             if version % (versions // 5) == 0:
-                for thread in set(threading.enumerate()) - {threading.current_thread()}:
-                    thread.join(1)
                 row = (
                     version,
                     f"{status('VmRSS:') / 1000:.1f}",

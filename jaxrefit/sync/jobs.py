@@ -1,9 +1,9 @@
-"""Work on other threads. Each job has a thread of its own, so none is left over between calls."""
+"""Work on other threads: a call in the background, and the requests of one call."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import Executor, Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -14,17 +14,21 @@ _MOST_AT_ONCE = 16
 class Job(Future[T]):
     """A future that starts at once. ``seen`` tells whether anyone has asked how it ended.
 
-    A program waits for its jobs before it exits. An executor would refuse the uploads that one of
-    them starts by then.
+    It runs on ``worker``, or on a thread of its own, and a program waits for it before it exits.
+    By then an executor refuses new work, so only the outermost job has one. That job needs it,
+    since each new thread may leave freed memory behind in another of the allocator's arenas.
     """
 
-    def __init__(self, work: Callable[[], T]) -> None:
+    def __init__(self, work: Callable[[], T], worker: Executor | None = None) -> None:
         super().__init__()
         self.seen = False
         self.set_running_or_notify_cancel()
         try:
-            threading.Thread(target=self._run, args=[work], name="jaxrefit", daemon=False).start()
-        except RuntimeError:  # Some versions of Python start no thread once the program is ending.
+            if worker is None:
+                threading.Thread(target=self._run, args=[work], name="jaxrefit-request").start()
+            else:
+                worker.submit(self._run, work)
+        except RuntimeError:  # The program is ending.
             self._run(work)
 
     def result(self, timeout: float | None = None) -> T:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 from jaxrefit.core.errors import InputError, check_choice, check_count
@@ -74,6 +74,7 @@ class Publisher:
             chain, Committer(chain, anchor_every, keep), group, baseline
         )
         self._sender = self._make_sender(Group("publish", peer_timeout))
+        self._worker = ThreadPoolExecutor(1, "jaxrefit-publish")
         self._pending: Job[PublishReport] | None = None
         self._closed = False
 
@@ -107,7 +108,7 @@ class Publisher:
                 logger.error("publish_async failed: %s", error)
                 raise
 
-        self._pending = Job(upload)
+        self._pending = Job(upload, self._worker)
         return self._pending
 
     def anchor(self) -> int:
@@ -125,6 +126,7 @@ class Publisher:
     def close(self) -> None:
         """Waits for an upload, and frees the baseline. What was published stays in the store."""
         self._wait()
+        self._worker.shutdown(wait=False)
         self._closed, self._sender.last = True, None
         self._raise_unseen()
 

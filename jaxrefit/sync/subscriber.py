@@ -6,7 +6,7 @@ import logging
 import time
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from numbers import Real
 from typing import Any, Self, TypeVar
 
@@ -59,6 +59,7 @@ class Subscriber:
         self._chain = Chain(Store(url, storage_options))
         self._group = Group("pull", peer_timeout)
         self._fetcher = Fetcher(self._chain)
+        self._worker = ThreadPoolExecutor(1, "jaxrefit-prefetch")
         self._prefetch: tuple[int | None, Job[int | None]] | None = None
         self._manifest: Manifest | None = None
         self._needs: Needs = None
@@ -126,7 +127,7 @@ class Subscriber:
         if self._prefetch and self._prefetch[0] == version and not self._prefetch[1].done():
             return self._prefetch[1]
         self._settle()
-        self._prefetch = version, Job(lambda: self._download(version))
+        self._prefetch = version, Job(lambda: self._download(version), self._worker)
         return self._prefetch[1]
 
     def pull(
@@ -181,6 +182,7 @@ class Subscriber:
     def close(self) -> None:
         """Ends its use. ``version`` and ``metadata`` stay readable."""
         self._settle()
+        self._worker.shutdown(wait=False)
         self._fetcher.close()
         self._closed, self._returned = True, {}
 

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import tempfile
 import threading
 import time
 import uuid
+from pathlib import Path
 
 import boto3
 import botocore.config
@@ -71,7 +73,9 @@ def seaweedfs():
     for port in (8333, 8080, 8888, 9333):
         socket.create_server(("127.0.0.1", port)).close()  # Raises if another program has it.
     with tempfile.TemporaryDirectory() as folder:
-        command = [os.environ["WEED"], *WEED.split(), f"-dir={folder}"]
+        program = shutil.which(os.environ["WEED"])
+        assert program, "WEED must name the weed program of SeaweedFS."
+        command = [Path(program).absolute(), *WEED.split(), f"-dir={folder}"]
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with subprocess.Popen(command, cwd=folder, env={**os.environ, **KEYS}, **quiet) as weed:
             try:

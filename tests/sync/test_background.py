@@ -1,6 +1,8 @@
 """``publish_async``, ``prefetch``, and parts that travel several at a time."""
 
 import copy
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -78,6 +80,18 @@ def test_a_background_error_does_not_hide_the_callers(tmp_path):
     with failing("parts"), pytest.raises(ZeroDivisionError), jr.Publisher(tmp_path) as pub:
         pub.publish_async(STATES[0])
         raise ZeroDivisionError
+
+
+def test_a_program_finishes_its_upload_before_it_exits(tmp_path):
+    code = """
+import sys, time, numpy as np, jaxrefit as jr
+from jaxrefit.sync.store import Store
+create = Store.create
+Store.create = lambda *args: time.sleep(0.3) or create(*args)
+jr.Publisher(sys.argv[1]).publish_async(np.arange(3))
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, timeout=300)
+    assert jr.Subscriber(tmp_path).pull(np.zeros(3, int)).tolist() == [0, 1, 2]
 
 
 def test_bad_input_is_refused_at_once_and_not_in_the_future(tmp_path):

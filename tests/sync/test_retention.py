@@ -1,5 +1,6 @@
 """``keep``, going back, and finding the head of a long run."""
 
+import gc
 import os
 import threading
 from pathlib import Path
@@ -146,18 +147,27 @@ def test_weights_of_no_version_do_not_walk_the_whole_run(monkeypatch):
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts files through /proc")
 def test_requests_threads_and_files_do_not_grow_with_the_run(tmp_path):
     pub, sub = jr.Publisher(tmp_path, anchor_every=5, keep=2), jr.Subscriber(tmp_path)
-    held, counts = abstract(STATES[0]), []
+    gc.collect()  # Or earlier tests' files could close meanwhile.
+    held, counts, others = abstract(STATES[0]), [], set(threading.enumerate())
     for _ in range(4):
         with requests() as seen:
             for state in STATES[:10]:
                 pub.publish_async(state).result()
                 held = sub.pull(held, version=sub.prefetch().result(), donate=True)
         for thread in threading.enumerate():
-            if thread.name == "jaxrefit":
+            if thread.name == "jaxrefit-request":
                 thread.join(60)
         files = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
-        counts.append((len(seen), threading.active_count(), files, len(list(tmp_path.rglob("*")))))
-    assert counts[2] == counts[3]
+        counts.append(
+            (
+                len(seen),
+                len(set(threading.enumerate()) - others),
+                files,
+                len(list(tmp_path.rglob("*"))),
+            )
+        )
+    assert counts[2][0] == counts[3][0]
+    assert all(late <= early for early, late in zip(*counts[2:], strict=True))
 
 
 @pytest.mark.parametrize("keep", [0, True, 1.5])
