@@ -1,9 +1,7 @@
 """`jaxrefit inspect`, `verify`, `export` and `diff`."""
 
 import dataclasses
-import inspect
 import json
-import logging
 import shutil
 from pathlib import Path
 
@@ -15,12 +13,12 @@ import jaxrefit as jr
 from jaxrefit.cli import main
 from jaxrefit.core.schema import Schema
 from jaxrefit.delta import container
-from jaxrefit.sync.manifest import Manifest
+from jaxrefit.sync.manifest import Manifest, Mark
 from tests.export import servers
 from tests.support import BF16, count_changed, history, noise
+from tests.sync.servers import moto
 
 STATES = history(7, density=0.05)
-NO_RETENTION = "keep" not in inspect.signature(jr.Publisher).parameters
 
 
 def named(state):
@@ -162,12 +160,11 @@ def test_a_forged_list_of_leaves_is_damage(tmp_path, call, leaf):
     index = container.read("version", manifest_file(url, 0).read_bytes(), "").index
     index["leaves"].append(leaf)
     manifest_file(url, 0).write_bytes(container.write("version", index))
-    call("inspect", url, text=True)
     assert spans(call("verify", url, status=1)) == [(0, 0)]
     assert call("export", url, tmp_path / "out", status=1)["error"]
+    assert main(["inspect", str(url)]) in (0, 1)  # It builds no leaf, so it may list them.
 
 
-@pytest.mark.skipif(NO_RETENTION, reason="This Publisher has no keep.")
 def test_what_retention_removed_is_not_damage(tmp_path, call):
     publish(tmp_path, keep=2)
     assert call("verify", tmp_path)["reached"] == [3, 4, 5, 6]
@@ -181,7 +178,29 @@ def test_what_retention_removed_is_not_damage(tmp_path, call):
     assert spans(call("verify", tmp_path, status=1)) == [(3, 3), (4, 5), (6, 6)]
 
 
-@pytest.mark.skipif(NO_RETENTION, reason="This Publisher has no keep.")
+@pytest.mark.parametrize("mark", [None, Mark(1, 0)], ids=["gone", "stale"])
+def test_with_no_mark_to_go_by_a_lost_version_is_told_by_its_parts(tmp_path, call, mark):
+    publish(tmp_path, keep=2)
+    file = tmp_path / "mark.safetensors"
+    file.write_bytes(mark.to_bytes()) if mark else file.unlink()
+    assert call("verify", tmp_path)["reached"] == [3, 4, 5, 6]
+    assert "3 to 6" in call("inspect", tmp_path, "--version", 2, status=2)["error"]
+    manifest_file(tmp_path, 3).unlink()
+    assert spans(call("verify", tmp_path, status=1)) == [(3, 3), (4, 5)]
+
+
+def test_verify_reads_the_mark_and_the_epochs(store, call):
+    publish(store, STATES[:1])
+    for file in [store / "mark.safetensors", *sorted(store.glob("epochs/*"))]:
+        flip(file)
+        report = call("verify", store, status=1)
+        assert spans(report) == [(7, 7)] and file.name in report["problems"][0]["message"]
+        flip(file)
+    for file in store.glob("epochs/*"):
+        file.unlink()
+    assert spans(call("verify", store, status=1)) == [(7, 7), (7, 7)]
+
+
 def test_retention_may_overtake_verify(tmp_path, call, monkeypatch):
     publisher = jr.Publisher(tmp_path, anchor_every=3, keep=1)
     for state in STATES[:3]:
@@ -268,6 +287,7 @@ def test_diff_narrows_master_weights(tmp_path, call):
     [
         ["verify", "absent"],
         ["verify", ""],
+        ["verify", 300 * "x"],
         ["verify", "store/epochs/000000000000.safetensors"],
         ["verify", "ftp://127.0.0.1/x"],
         ["verify", "store", "-o", "region=x"],
@@ -287,20 +307,11 @@ def test_a_wrong_call_exits_with_2_and_writes_nothing(store, monkeypatch, call, 
 
 
 def test_storage_options_reach_an_s3_store(tmp_path, call):
-    boto3, moto = pytest.importorskip("boto3"), pytest.importorskip("moto.server")
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint, url = f"http://127.0.0.1:{server.get_host_and_port()[1]}", "s3://bucket/run"
-    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    options = {"endpoint": endpoint, "region": "us-east-1", **keys}
-    flags = [f"-o{key}={value}" for key, value in options.items()]
-    flags += ["-o", "client_options.allow_http=true", "-o", "retry_config.max_retries=0"]
-    try:
-        client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **keys)
-        client.create_bucket(Bucket="bucket")
-        client.close()
-        publish(url, STATES[:2], storage_options=options | {"client_options": {"allow_http": True}})
+    with moto() as server:
+        url, options = server.place(), server.options
+        flags = [f"-o{key}={value}" for key, value in options.items() if key != "client_options"]
+        flags += ["-o", "client_options.allow_http=true", "-o", "retry_config.max_retries=0"]
+        publish(url, STATES[:2], storage_options=options)
         assert call("verify", url, *flags)["reached"] == [0, 1]
         assert len(call("inspect", url, *flags)["versions"]) == 2
         call("export", url, tmp_path, *flags)
@@ -308,5 +319,3 @@ def test_storage_options_reach_an_s3_store(tmp_path, call):
         for wrong in ("no_such=1", "client_options.no_such=1", "retry_config.retry_timeout=x"):
             call("verify", url, *flags, "-o", wrong, status=2)
         call("verify", "s3://no-such-bucket/run", *flags, status=2)
-    finally:
-        server.stop()

@@ -27,23 +27,24 @@ def _verify(arguments: argparse.Namespace) -> Outcome:
         return _verify_checkpoint(path)
     history = History(arguments.url, reports.storage_options(arguments))
     found = audit(history)
+    problems = [*found.problems, *history.side_problems()]
     fields = {
         "kind": "store",
         "url": history.name,
-        "sound": not found.problems,
+        "sound": not problems,
         "reached": found.reached,
         "anchors": found.anchors,
         "checked_bytes": found.nbytes,
-        "problems": [problem._asdict() for problem in found.problems],
+        "problems": [problem._asdict() for problem in problems],
     }
     span = f" from {found.reached[0]} to {found.reached[-1]}" if found.reached else ""
     summary = (
-        f"{history.name} is {'damaged' if found.problems else 'sound'}: replayed "
+        f"{history.name} is {'damaged' if problems else 'sound'}: replayed "
         f"{len(found.reached):,} versions{span} and {found.anchors:,} anchors, "
         f"in {found.nbytes:,} bytes."
     )
-    status = reports.DAMAGED if found.problems else reports.SOUND
-    return Outcome(fields, ["\n".join(describe(found.problems)), summary], status)
+    status = reports.DAMAGED if problems else reports.SOUND
+    return Outcome(fields, ["\n".join(describe(problems)), summary], status)
 
 
 def _verify_checkpoint(path: str) -> Outcome:

@@ -1,5 +1,6 @@
 """Which versions a store should hold, for the tools that read all of it and have no model."""
 
+import contextlib
 import math
 import os
 import re
@@ -11,11 +12,13 @@ import jax
 from jaxrefit.core.errors import CorruptError, InputError, check_count
 from jaxrefit.core.paths import Path
 from jaxrefit.core.schema import Schema
-from jaxrefit.sync.chain import Chain
-from jaxrefit.sync.manifest import Manifest, Part, total_size
+from jaxrefit.delta import container
+from jaxrefit.sync.chain import Chain, numbered_key
+from jaxrefit.sync.manifest import Manifest, Mark, Part, total_size
 from jaxrefit.sync.store import Store
 
-_VERSION = re.compile(r"versions/([0-9]{12})\.safetensors")
+_MARK = "mark.safetensors"
+_PART = re.compile(r"parts/([0-9]{12})-")
 _BEST_RATIO = 2**15  # zstd needs 4 bytes for a block of 128 KiB.
 
 
@@ -29,8 +32,8 @@ class Problem(NamedTuple):
 
 class History:
     def __init__(self, url: Any, storage_options: Mapping[str, Any] | None) -> None:
-        self._store = Store(url, storage_options)
-        self.chain, self.name = Chain(self._store), self._store.name
+        self.chain = Chain(Store(url, storage_options))
+        self.name = self.chain.name
 
     def manifest(self, version: int | None) -> Manifest:
         """That of a version which a user asked for. None is the newest."""
@@ -48,8 +51,7 @@ class History:
     def manifests(self, problems: list[Problem]) -> Iterator[Manifest]:
         """The sound manifests that retention has left, in order. The others become problems."""
         oldest, newest = self._marked()  # Before the listing, which must not lag behind it.
-        listed = (_VERSION.fullmatch(key) for key in self._store.keys("versions"))
-        versions = sorted(n for name in listed if name and (n := int(name[1])) >= oldest)
+        versions = self.chain.numbers("versions", oldest)
         if not versions and newest < 0:
             raise self._empty()
         expected, end = oldest, max([newest, *versions]) + 1
@@ -72,6 +74,27 @@ class History:
         anchor = self.chain.anchor(manifest.version, manifest.checksum)
         return None if anchor is None else anchor.parts
 
+    def side_problems(self) -> list[Problem]:
+        """Damage to the mark and the epochs. They are no version's, so it goes to the newest."""
+        store, newest = self.chain.store, max(self.chain.next_version() - 1, 0)
+        epochs, messages = set(self.chain.numbers("epochs")), []
+        with contextlib.suppress(CorruptError):
+            epochs.add(self.chain.manifest(newest).epoch)
+        for epoch in sorted(epochs | {max(epoch - 1, 0) for epoch in epochs}):
+            key = numbered_key("epochs", epoch)
+            try:
+                if (file := store.read(key)) is None:
+                    raise CorruptError(f"{store.describe(key)} is missing.")
+                container.read("epoch", file, store.describe(key))
+            except CorruptError as error:
+                messages.append(str(error))
+        try:
+            if (file := store.read(_MARK)) is not None:
+                Mark.from_bytes(file, store.describe(_MARK))
+        except CorruptError as error:
+            messages.append(str(error))
+        return [Problem(newest, newest, message) for message in messages]
+
     def lasting(self, problems: Sequence[Problem]) -> tuple[Problem, ...]:
         """The problems, less those of versions that retention removed while they were read."""
         oldest = self._marked()[0]
@@ -79,8 +102,16 @@ class History:
 
     def _marked(self) -> tuple[int, int]:
         """The oldest version that retention has left, and one that is known to be committed."""
-        mark = self.chain.mark() if hasattr(self.chain, "mark") else None
-        return (0, -1) if mark is None else (mark.oldest, mark.version)
+        mark = self.chain.mark()
+        oldest, newest = (0, -1) if mark is None else (mark.oldest, mark.version)
+        first = min(self.chain.numbers("versions", oldest), default=oldest)
+        if first <= max(oldest, newest):
+            return oldest, newest
+        # The mark is gone, or lags behind all the versions. Retention takes a version's parts and
+        # anchor along with its manifest, so one of which anything remains was lost instead.
+        parts = (int(x[1]) for key in self.chain.store.keys("parts") if (x := _PART.match(key)))
+        traces = [first, *parts, *self.chain.numbers("anchors")]
+        return min(version for version in traces if version >= oldest), newest
 
     def _empty(self) -> InputError:
         return InputError(
