@@ -76,8 +76,7 @@ class Group:
             yield
         except BaseException as error:
             if not self.alone:
-                with contextlib.suppress(PeerError):
-                    self._post({"error": self.describe(error)})
+                self._report(error)
             raise
 
     def decide(
@@ -88,11 +87,14 @@ class Group:
             return choose([value])
         leader, *others = self.processes
         if self._me != leader:
-            key = self._key(leader)
             self._post({"what": what, "value": value})
-            self._step += 1
-            # The leader may first wait out the slowest process, and then has its own work.
-            return codec[1](self._receive(key, leader, what, 2 * self._timeout))
+            try:  # The leader may first wait out the slowest process, and then has its own work.
+                return codec[1](self._receive(self._key(leader), leader, what, 2 * self._timeout))
+            except PeerError as error:
+                self._report(error)  # In place of the value, or a late leader would succeed alone.
+                raise
+            finally:
+                self._step += 1
         deadline = time.monotonic() + self._timeout
         values = [self._receive(self._key(p), p, what, deadline - time.monotonic()) for p in others]
         result = choose([value, *values])
@@ -138,6 +140,10 @@ class Group:
     def _post(self, message: dict[str, Any]) -> None:
         with self._errors("The coordinator of jax.distributed did not answer"):
             self._client.key_value_set(self._key(self._me), json.dumps(message), True)
+
+    def _report(self, error: BaseException) -> None:
+        with contextlib.suppress(PeerError):
+            self._post({"error": self.describe(error)})
 
     def _receive(self, key: str, process: int, what: str, seconds: float) -> Any:
         with self._errors(f"Process {process} did not reach the step {what!r} in time"):

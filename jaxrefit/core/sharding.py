@@ -17,6 +17,7 @@ from jaxrefit.core.bits import Array, Shape
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path, format_path
 
+MAX_AXES = 63  # NumPy has 64, and leaves are stacked along one more.
 MAX_SHARD_WORDS = 2**32 - 2**10  # A position in a shard is a uint32, with room for padding.
 
 
@@ -203,6 +204,8 @@ def _checked_layout(shape: Shape, dtype: Any, sharding: Sharding | None, on_host
             f"expected a numeric or bool dtype in native byte order, found {dtype}. "
             "Convert it (a PRNG key with jax.random.key_data), or leave it out."
         )
+    if len(shape) > MAX_AXES:
+        raise InputError(f"expected at most {MAX_AXES} axes, found {len(shape)}. Reshape it.")
     if sharding is not None:
         if not isinstance(sharding, NamedSharding) and sharding.num_devices > 1:
             raise InputError(f"expected a NamedSharding, found {sharding}. Use jax.device_put.")

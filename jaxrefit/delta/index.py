@@ -9,6 +9,7 @@ import numpy as np
 from jaxrefit.core import bits
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.core.schema import LeafInfo, Schema
+from jaxrefit.core.sharding import MAX_AXES
 from jaxrefit.delta import container
 from jaxrefit.delta.tiles import MAX_TILE_WORDS, SPARSE_CODECS, WHOLE_CODECS, Box, Tile
 
@@ -59,8 +60,8 @@ def schema_from_json(rows: Any) -> Schema:
     leaves = []
     for paths, shape, dtype in typed(rows, list):
         names = tuple(tuple(typed(key, str) for key in typed(path, list)) for path in paths)
-        if not names or len(shape) > 64:
-            raise ValueError("a leaf has no path, or over 64 axes")
+        if not names or len(shape) > MAX_AXES:
+            raise ValueError(f"a leaf has no path, or over {MAX_AXES} axes")
         leaves.append(LeafInfo(names, _naturals(shape), bits.DTYPES[dtype]))
     return Schema(tuple(leaves))
 

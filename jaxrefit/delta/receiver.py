@@ -136,6 +136,8 @@ class Receiver:
                     f"The update should give the digest {digest}, but would give {found}. Its "
                     "sender's baseline was wrong: publish the weights with a new Publisher."
                 )
+            # From here the other processes donate their shards, whatever befalls this one.
+            self._donated |= self._donate and not self._group.alone
             for batch in self._tree.batches:
                 self._write(plan, batch)
         for i, layout in enumerate(self._tree.layouts):

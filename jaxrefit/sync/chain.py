@@ -27,11 +27,9 @@ class Chain:
     def head(self) -> int | None:
         """The newest version, or None in an empty store. It takes two requests."""
         mark = self.mark()
-        if mark is not None and self.store.is_directory:
-            # Listing a directory reads all its names, wherever the listing starts.
-            keys = (numbered_key("versions", mark.version + n) for n in (0, 1))
-            if list(map(self.store.has_file, keys)) == [True, False]:
-                return mark.version
+        # Listing a directory reads all its names, wherever the listing starts.
+        if mark is not None and self.store.is_directory and self._is_current(mark):
+            return mark.version
         return self._listed_head(mark)
 
     def next_version(self) -> int:
@@ -123,6 +121,12 @@ class Chain:
         """The rising numbers of the objects in a folder, from ``start``."""
         keys = self.store.keys(folder, numbered_key(folder, start - 1) if start else None)
         return sorted(int(match[1]) for key in keys if (match := _NUMBERED.fullmatch(key)))
+
+    def _is_current(self, mark: Mark) -> bool:
+        """Not if a publisher started since, which may be of a release that writes no mark."""
+        keys = [numbered_key("versions", mark.version + n) for n in (0, 1)]
+        own, following, claimed, marked = map(self.store.modified, [*keys, "epochs", _MARK])
+        return own is not None and following is None and (claimed or 0) <= (marked or 0)
 
     def _listed_head(self, mark: Mark | None) -> int | None:
         start = max(self._seen, 0 if mark is None else mark.version)

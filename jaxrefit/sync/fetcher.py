@@ -41,11 +41,7 @@ _LEGS: Codec[Any] = (
 
 
 class Fetcher:
-    """Holds what it has fetched until it is closed, so a prefetch can hand it to a pull.
-
-    Attributes:
-        is_lean: Whether the last route used all that it holds.
-    """
+    """Holds what it has fetched until it is closed, so a prefetch can hand it to a pull."""
 
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
@@ -53,7 +49,13 @@ class Fetcher:
         self._filter: tuple[Schema, Needs] | None = None
         self._tiles: dict[Leg, list[Tile]] = {}
         self._last: tuple[Manifest, str | None, list[Leg]] | None = None  # Target, start, route.
-        self.is_lean = True
+        self._is_lean = True  # Whether the last route used all that it holds.
+
+    def refresh(self) -> None:
+        """Before a prefetch, which must ask the store again and not pile up on earlier ones."""
+        if not self._is_lean:
+            self.close()
+        self._last = None
 
     def targets(self, version: int | None, group: Group) -> Iterator[tuple[Manifest, bool]]:
         """Versions to try for, each with whether a newer one could follow it."""
@@ -73,7 +75,7 @@ class Fetcher:
         """
         if self._filter not in ((target.schema, needs), (target.schema, None)):
             self.close()
-        self._filter = target.schema, needs
+        self._filter, self._is_lean = (target.schema, needs), False
         problems: list[RefitError] = []
         broken: set[Leg] = set()
         candidates = self._candidates(target, digest, problems)
@@ -96,19 +98,18 @@ class Fetcher:
                 continue
             for problem in problems:
                 logger.warning("Reached version %d despite this: %s", target.version, problem)
-            self._last, self.is_lean = (target, digest, legs), self._tiles.keys() <= set(legs)
+            self._last, self._is_lean = (target, digest, legs), self._tiles.keys() <= set(legs)
             return [(leg, self._tiles[leg]) for leg in legs]
         return None
 
     def close(self) -> None:
         if self._spool is not None:
             self._spool.close()
-        self._spool, self._tiles, self._last, self.is_lean = None, {}, None, True
+        self._spool, self._tiles, self._last, self._is_lean = None, {}, None, True
 
     def _target(self, version: int | None) -> Manifest:
-        fetched = None if self._last is None else self._last[0]
-        if fetched is not None and fetched.version == version:
-            return fetched
+        if self._last is not None and self._last[0].version == version:
+            return self._last[0]
         head = self._chain.head()
         if head is None:
             raise InputError(
@@ -126,14 +127,13 @@ class Fetcher:
             if version < head:
                 self._check_kept(version)
             return manifest
-        while fetched is None or fetched.version != head:
+        while True:
             try:
                 return self._chain.manifest(head)
             except CorruptError:
                 if (newer := self._chain.head()) is None or newer <= head:
                     raise
                 head = newer
-        return fetched
 
     def _manifest_if_kept(self, version: int) -> Manifest:
         try:

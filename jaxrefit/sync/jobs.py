@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -41,12 +41,30 @@ class Job(Future[T]):
         return error
 
     def _run(self, work: Callable[[], T]) -> None:
+        if self.done():  # An executor that could not start a thread still has the job queued.
+            return
         try:
             result = work()
         except BaseException as error:
             self.set_exception(error)
         else:
             self.set_result(result)
+
+
+class Worker:
+    """Runs jobs in order on one thread. Until the first, its owner can be copied and pickled."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._executor: Executor | None = None
+
+    def start(self, work: Callable[[], T]) -> Job[T]:
+        self._executor = self._executor or ThreadPoolExecutor(1, self._name)
+        return Job(work, self._executor)
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown(wait=False)
 
 
 def in_parallel(

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any, Self
 
 from jaxrefit.core.errors import InputError, check_choice, check_count
@@ -13,7 +13,7 @@ from jaxrefit.delta.tiles import SPARSE_CODECS
 from jaxrefit.sync.chain import Chain
 from jaxrefit.sync.committer import Committer
 from jaxrefit.sync.exporter import Exporter
-from jaxrefit.sync.jobs import Job
+from jaxrefit.sync.jobs import Job, Worker
 from jaxrefit.sync.metadata import json_mapping
 from jaxrefit.sync.report import PublishReport
 from jaxrefit.sync.sender import Sender
@@ -69,12 +69,10 @@ class Publisher:
         if keep is not None:
             keep = check_count("keep", keep, 1)
         self._serve = Exporter(export, dtype)
-        self._chain = chain = Chain(Store(url, storage_options))
-        self._make_sender = lambda group: Sender(
-            chain, Committer(chain, anchor_every, keep), group, baseline
-        )
+        self._chain = Chain(Store(url, storage_options))
+        self._anchor_every, self._keep, self._baseline = anchor_every, keep, baseline
         self._sender = self._make_sender(Group("publish", peer_timeout))
-        self._worker = ThreadPoolExecutor(1, "jaxrefit-publish")
+        self._worker = Worker("jaxrefit-publish")
         self._pending: Job[PublishReport] | None = None
         self._closed = False
 
@@ -108,7 +106,7 @@ class Publisher:
                 logger.error("publish_async failed: %s", error)
                 raise
 
-        self._pending = Job(upload, self._worker)
+        self._pending = self._worker.start(upload)
         return self._pending
 
     def anchor(self) -> int:
@@ -126,7 +124,7 @@ class Publisher:
     def close(self) -> None:
         """Waits for an upload, and frees the baseline. What was published stays in the store."""
         self._wait()
-        self._worker.shutdown(wait=False)
+        self._worker.close()
         self._closed, self._sender.last = True, None
         self._raise_unseen()
 
@@ -141,6 +139,10 @@ class Publisher:
     def __repr__(self) -> str:
         last = self._sender.last
         return f"Publisher({self._chain.name!r}, version={last.commit.version if last else None})"
+
+    def _make_sender(self, group: Group) -> Sender:
+        committer = Committer(self._chain, self._anchor_every, self._keep)
+        return Sender(self._chain, committer, group, self._baseline)
 
     def _prepare(
         self, weights: Any, metadata: Mapping[str, Any] | None, *, detach: bool

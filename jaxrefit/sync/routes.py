@@ -56,7 +56,8 @@ def find_routes(
         try:
             manifest = _parent(chain, manifest)
         except (CorruptError, StoreError) as error:
-            problems.append(error)
+            if parts is None or not _is_oldest(chain, manifest):
+                problems.append(error)
             break
     yield from via_anchors(float("inf"))
 
@@ -72,6 +73,14 @@ def _whole_parts(
         problems.append(error)
         return None
     return None if anchor is None else anchor.parts
+
+
+def _is_oldest(chain: Chain, manifest: Manifest) -> bool:
+    """Whether retention, and not damage, took the versions before it."""
+    try:
+        return manifest.version <= chain.oldest()
+    except StoreError:
+        return False
 
 
 def _parent(chain: Chain, child: Manifest) -> Manifest:

@@ -52,7 +52,7 @@ class Store:
         if isinstance(url, _STORES):
             self._store, self.name = url, type(url).__name__
             if isinstance(url, stores.LocalStore) and url.prefix is not None:
-                self._directory, self.name = Path(url.prefix), str(url.prefix)
+                self._directory, self.name = Path(url.prefix).resolve(), str(url.prefix)
             return
         if scheme and scheme[1] == "file":
             url, scheme = url2pathname(re.sub("^file://(localhost(?=/))?", "", url)), None
@@ -146,11 +146,12 @@ class Store:
             "publish again, and then call Publisher.anchor()."
         )
 
-    def has_file(self, key: str) -> bool:
-        """For a directory alone."""
+    def modified(self, key: str) -> int | None:
+        """For a directory alone: when a file or a folder last changed, or None if it is absent."""
         assert self._directory is not None
-        with self._errors("find", key):
-            return (self._directory / key).is_file()
+        with self._errors("find", key), contextlib.suppress(FileNotFoundError):
+            return (self._directory / key).stat().st_mtime_ns
+        return None
 
     def keys(self, folder: str, after: str | None = None) -> list[str]:
         """The objects in a folder whose keys sort after ``after``, from all the pages."""
@@ -180,7 +181,9 @@ class Store:
     def _open(self) -> Any:
         if self._store is None:
             assert self._directory is not None
-            self._store = stores.LocalStore(self._directory.resolve(strict=True))
+            # For good, or a link that is pointed elsewhere would have another run's files deleted.
+            self._directory = self._directory.resolve(strict=True)
+            self._store = stores.LocalStore(self._directory)
         return self._store
 
     @contextlib.contextmanager

@@ -6,7 +6,7 @@ import logging
 import time
 import weakref
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from numbers import Real
 from typing import Any, Self, TypeVar
 
@@ -18,7 +18,7 @@ from jaxrefit.delta.receiver import Receiver
 from jaxrefit.delta.tiles import Tile
 from jaxrefit.sync.chain import Chain
 from jaxrefit.sync.fetcher import Fetcher, Leg
-from jaxrefit.sync.jobs import Job
+from jaxrefit.sync.jobs import Job, Worker
 from jaxrefit.sync.manifest import Manifest
 from jaxrefit.sync.parts import Needs
 from jaxrefit.sync.store import Store
@@ -59,7 +59,7 @@ class Subscriber:
         self._chain = Chain(Store(url, storage_options))
         self._group = Group("pull", peer_timeout)
         self._fetcher = Fetcher(self._chain)
-        self._worker = ThreadPoolExecutor(1, "jaxrefit-prefetch")
+        self._worker = Worker("jaxrefit-prefetch")
         self._prefetch: tuple[int | None, Job[int | None]] | None = None
         self._manifest: Manifest | None = None
         self._needs: Needs = None
@@ -126,8 +126,7 @@ class Subscriber:
         version = _check_version(version)
         if self._prefetch and self._prefetch[0] == version and not self._prefetch[1].done():
             return self._prefetch[1]
-        self._settle()
-        self._prefetch = version, Job(lambda: self._download(version), self._worker)
+        self._prefetch = version, self._worker.start(lambda: self._download(version))
         return self._prefetch[1]
 
     def pull(
@@ -154,10 +153,12 @@ class Subscriber:
         self._settle()
         if (group := self._group.around(weights)) is not self._group:
             self._group, self._returned = group, {}
+        # Taken over, so that pulls on two threads do not close each other's downloads.
+        self._fetcher, fetcher = Fetcher(self._chain), self._fetcher
         group.begin()
-        with group.reporting(), contextlib.closing(self._fetcher):
+        with group.reporting(), contextlib.closing(fetcher):
             self._check_open()
-            for target, may_move in self._fetcher.targets(_check_version(version), group):
+            for target, may_move in fetcher.targets(_check_version(version), group):
                 receiver = Receiver(
                     weights,
                     target.schema,
@@ -168,7 +169,7 @@ class Subscriber:
                     group=group,
                 )
                 needs = receiver.needs
-                route = self._fetcher.route(target, receiver.digest, needs, group, may_move)
+                route = fetcher.route(target, receiver.digest, needs, group, may_move)
                 if route is not None:
                     break
             self._returned = {}
@@ -182,7 +183,7 @@ class Subscriber:
     def close(self) -> None:
         """Ends its use. ``version`` and ``metadata`` stay readable."""
         self._settle()
-        self._worker.shutdown(wait=False)
+        self._worker.close()
         self._fetcher.close()
         self._closed, self._returned = True, {}
 
@@ -208,10 +209,9 @@ class Subscriber:
         """Each process does this by itself, and the pull makes them agree."""
         held, alone = self._manifest, Group()
         try:
+            self._fetcher.refresh()
             if version is None and held is None and self._chain.head() is None:
                 return None
-            if not self._fetcher.is_lean:  # Or prefetches without a pull would pile up.
-                self._fetcher.close()
             for target, may_move in self._fetcher.targets(version, alone):
                 needs = self._needs if held and held.schema == target.schema else None
                 digest = None if held is None else held.digest

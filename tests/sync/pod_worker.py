@@ -16,6 +16,7 @@ from benchmarks.pod import serve
 from jaxrefit.core.errors import StoreError
 from jaxrefit.core.group import Group, PeerError
 from jaxrefit.delta.patch import Patch
+from jaxrefit.delta.receiver import Receiver
 from jaxrefit.sync.store import Store
 from tests.support import abstract, assert_same_bits, count_changed, noise, step
 from tests.sync.stores import failing, requests
@@ -133,6 +134,14 @@ def a_late_process(url, options, weights):
     group._timeout = 120
     assert pub.publish(weights[1]).version == 1
 
+    pub.anchor()
+    group._timeout = 0.1  # The first process is late for the only step of a second one.
+    while jax.process_index() == 0 and done.read("gave-up-too") is None:
+        time.sleep(0.2)
+    with pytest.raises(PeerError, match="Process 0 did not reach"):
+        pub.anchor()
+    done.create("gave-up-too", b"x")
+
 
 def server(url, options):
     run, rank = states(), jax.process_index()
@@ -166,6 +175,8 @@ def server(url, options):
         assert_same_bits(sub.pull(placed(wrong, mesh, spec), donate=True), run[6])
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(jr.PartialWriteError) as caught:
+        if rank == 1:  # Before it has donated anything itself.
+            patch.setattr(Receiver, "_write", lambda *args: 1 / 0)
         if rank == 2:
             add_to = Patch.add_to
             patch.setattr(Patch, "add_to", lambda *args: [add_to(*args), 1 / 0])

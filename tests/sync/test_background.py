@@ -1,10 +1,13 @@
 """``publish_async``, ``prefetch``, and parts that travel several at a time."""
 
 import copy
+import pickle
+import shutil
 import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -12,7 +15,7 @@ import pytest
 
 import jaxrefit as jr
 from jaxrefit.sync import parts
-from jaxrefit.sync.jobs import in_parallel
+from jaxrefit.sync.jobs import Job, in_parallel
 from tests.support import (
     abstract,
     assert_same_bits,
@@ -158,6 +161,65 @@ def test_a_failed_prefetch_has_the_error_and_the_pull_tries_again(tmp_path):
         with pytest.raises(jr.RefitError, match="timed out"):
             sub.pull(STATES[1])
     assert_same_bits(sub.pull(STATES[1]), STATES[0])
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_a_prefetch_from_a_store_since_cleared_is_not_taken_for_the_new_run(tmp_path, again):
+    jr.Publisher(tmp_path).publish(STATES[0])
+    sub = jr.Subscriber(tmp_path)
+    sub.prefetch().result()
+    shutil.rmtree(tmp_path)
+    jr.Publisher(tmp_path).publish(STATES[1])
+    version = sub.prefetch(version=0).result() if again else None
+    assert_same_bits(sub.pull(STATES[2], version=version), STATES[1])
+
+
+def test_prefetches_that_fail_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_LARGEST_PART", 1024)
+    jr.Publisher(tmp_path).publish(on_device(STATES[0], ROWS))
+    max(tmp_path.glob("parts/*")).unlink()
+    with jr.Subscriber(tmp_path) as sub:
+        spooled = [sub.prefetch().exception() and sub._fetcher._spool._end for _ in range(2)]
+    assert spooled[0] == spooled[1] > 0
+
+
+def test_a_prefetch_does_not_wait_for_the_one_before(tmp_path):
+    pub, sub, gate = jr.Publisher(tmp_path), jr.Subscriber(tmp_path), threading.Event()
+    for state in STATES[:2]:
+        pub.publish(state)
+    with before("read", "parts", lambda: gate.wait(60)):
+        futures = [sub.prefetch(version=version) for version in (0, 1)]
+        assert not futures[0].done()
+        gate.set()
+        assert_same_bits(sub.pull(STATES[2]), STATES[1])
+    assert [future.result(0) for future in futures] == [0, 1]
+
+
+def test_pulls_that_overlap_do_not_share_their_downloads(tmp_path):
+    pub, sub = jr.Publisher(tmp_path), jr.Subscriber(tmp_path)
+    for state in STATES[:2]:
+        pub.publish(state)
+    with before("read", "parts/000000000000", lambda: sub.pull(STATES[0])):
+        assert_same_bits(sub.pull(abstract(STATES[0])), STATES[1])
+
+
+def test_new_ends_can_be_handed_to_another_process(tmp_path):
+    pub, sub = pickle.loads(pickle.dumps([jr.Publisher(tmp_path), jr.Subscriber(tmp_path)]))
+    pub.publish_async(STATES[0]).result()
+    assert_same_bits(sub.pull(STATES[1], version=sub.prefetch().result()), STATES[0])
+
+
+def test_a_job_runs_once_if_its_thread_cannot_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    runs = []
+    with ThreadPoolExecutor(1) as worker:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            Job(lambda: runs.append(1), worker)
+        Job(lambda: runs.append(2), worker)
+    assert runs == [1, 2]
 
 
 @pytest.mark.parametrize("method", ["create", "read", "read_range"])

@@ -11,6 +11,7 @@ from flax import nnx
 from obstore.store import LocalStore, MemoryStore
 
 import jaxrefit as jr
+from jaxrefit.delta.index import schema_from_json
 from jaxrefit.sync.store import Store
 from tests.support import (
     BF16,
@@ -287,3 +288,16 @@ def test_a_later_donation_spares_the_numpy_weights_first_given(tmp_path):
     held = sub.pull(reference)
     pub.publish(STATES[1])
     assert_same_bits([sub.pull(held, donate=True), reference], [STATES[1], STATES[0]])
+
+
+def test_a_leaf_has_at_most_63_axes(tmp_path):
+    old = np.arange(8, dtype=np.int32).reshape(2, *[1] * 61, 4)
+    new, pub = old + (old == 5), jr.Publisher(tmp_path)
+    with pytest.raises(jr.RefitError, match="w: expected at most 63 axes, found 64"):
+        pub.publish({"w": old[None]})
+    with pytest.raises(ValueError, match="over 63 axes"):
+        schema_from_json([[[["w"]], [1] * 64, "int32"]])
+    for state in (old, new):
+        pub.publish(on_device(state, sharding((2,), "x")))
+    for held in (old, abstract(old, sharding((2,), "x"))):
+        assert np.array_equal(jr.Subscriber(tmp_path).pull(held), new)

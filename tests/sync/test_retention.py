@@ -33,9 +33,22 @@ def test_the_last_anchors_stay_with_the_deltas_after_them(tmp_path, kind, keep, 
         assert sub.version == oldest
 
 
-def test_a_subscriber_left_behind_comes_back_through_an_anchor(tmp_path):
+def test_a_subscriber_left_behind_comes_back_through_an_anchor(tmp_path, caplog):
     published(tmp_path, 11, anchor_every=3, keep=1)
     assert_same_bits(jr.Subscriber(tmp_path).pull(on_device(STATES[2]), donate=True), STATES[10])
+    assert "despite" not in caplog.text  # Nothing is damaged.
+
+
+def test_a_link_that_is_pointed_at_another_run_does_not_take_retention_there(tmp_path):
+    for run in ("own", "other"):
+        published(tmp_path / run, 1)
+    (link := tmp_path / "latest").symlink_to("own")
+    pub = published(link, 1, anchor_every=2, keep=1)
+    others = sorted(tmp_path.glob("other/*/*"))
+    with before("sizes", "parts", lambda: [link.unlink(), link.symlink_to("other")]):
+        pub.publish(STATES[1])
+    assert sorted(tmp_path.glob("other/*/*")) == others
+    assert numbers(tmp_path / "own", "versions") == [2]
 
 
 @pytest.mark.parametrize("keep", [3, None])
@@ -132,6 +145,22 @@ def test_the_head_is_found_whatever_the_mark_says(tmp_path, kind, mark):
         pub.publish(state)
     store.overwrite("mark.safetensors", stale if mark == "stale" else stale[:-1])
     assert jr.Subscriber(url).latest() == 3
+
+
+def test_a_lost_manifest_does_not_hide_the_versions_of_a_publisher_that_writes_no_mark(tmp_path):
+    published(tmp_path, 1)
+    os.utime(tmp_path / "mark.safetensors", (1, 1))
+    with failing("mark", method="overwrite"):
+        published(tmp_path, 2)
+    (tmp_path / "versions/000000000001.safetensors").unlink()
+    assert jr.Subscriber(tmp_path).latest() == 2
+
+
+def test_the_head_of_a_directory_is_found_without_a_listing(tmp_path):
+    published(tmp_path, 2)
+    with requests() as seen:
+        assert jr.Subscriber(tmp_path).latest() == 1
+    assert seen == [("read", "mark.safetensors")]
 
 
 def test_weights_of_no_version_do_not_walk_the_whole_run(monkeypatch):
