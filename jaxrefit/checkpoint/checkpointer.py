@@ -10,6 +10,7 @@ from jaxrefit.checkpoint.loading import load_checkpoint
 from jaxrefit.checkpoint.saving import Save
 from jaxrefit.checkpoint.strictness import StrictHandling
 from jaxrefit.core.errors import InputError, StoreError, check_count
+from jaxrefit.core.local import local_path
 
 _STEP = "0|[1-9][0-9]*"
 
@@ -22,7 +23,7 @@ class Checkpointer:
     """
 
     def __init__(self, dir: str | os.PathLike[str], *, keep: int | None = None) -> None:
-        self.directory = directory.local_path(dir)
+        self.directory = local_path(dir)
         self.keep = None if keep is None else check_count("keep", keep, 1)
         if self.directory.is_file() or directory.find(self.directory):
             found = "a file" if self.directory.is_file() else "one checkpoint"

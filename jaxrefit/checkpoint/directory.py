@@ -16,26 +16,11 @@ from typing import Any
 from jaxrefit.checkpoint.manifest import FILE
 from jaxrefit.checkpoint.storage import ORBAX_NAMES
 from jaxrefit.core.errors import InputError, RefitError, StoreError
+from jaxrefit.core.local import local_path
 from jaxrefit.core.staging import Staging, clear_if_abandoned, flush, link_or_copy, write_durably
 
 _SCRATCH = re.compile(r"\.(.+)\.tmp-[0-9a-f]{12}", re.DOTALL)
 _OLD = re.compile(r"\.(.+)\.old", re.DOTALL)
-
-
-def local_path(path: Any) -> Path:
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or "\0" in text or re.match(r"\w+://", text):
-        raise InputError(
-            f"Expected the path of a directory on a local or mounted file system, found {path!r}."
-        )
-    try:
-        resolved = Path(text).expanduser().resolve()
-        resolved.exists()  # It raises if the name is too long, or may not be searched.
-    except OSError as error:
-        raise StoreError(f"{text}: {error.strerror}.") from error
-    except (RuntimeError, ValueError) as error:
-        raise InputError(f"Expected the path of a directory, found {text!r}: {error}") from None
-    return resolved
 
 
 def find(path: Path) -> Path | None:

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from jaxrefit.checkpoint import arrays
-from jaxrefit.checkpoint.directory import local_path
 from jaxrefit.checkpoint.hf_names import Names, Piece, check_used, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import can_cast, converted, same_bits, ties_of
 from jaxrefit.checkpoint.messages import listed, one_sided
 from jaxrefit.core import hf_directory
 from jaxrefit.core.errors import InputError, MismatchError
+from jaxrefit.core.local import local_path
 from jaxrefit.core.paths import format_path
 from jaxrefit.core.progress import progress
 from jaxrefit.core.safetensors_io import TensorInfo

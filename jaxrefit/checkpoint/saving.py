@@ -12,6 +12,7 @@ import jax
 
 from jaxrefit.checkpoint import directory, processes, snapshot, storage
 from jaxrefit.core.errors import InputError, StoreError
+from jaxrefit.core.local import local_path
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def save_checkpoint(path: str | os.PathLike[str], state: Any, *, overwrite: bool
     fails or is killed leaves an earlier checkpoint at ``path`` as it was. On several processes,
     all make this call, with a path that they share.
     """
-    Save(directory.local_path(path), state, overwrite=overwrite, detach=False).wait()
+    Save(local_path(path), state, overwrite=overwrite, detach=False).wait()
 
 
 class Save:

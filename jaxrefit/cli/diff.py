@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxrefit.checkpoint.directory import local_path
 from jaxrefit.cli import reports
 from jaxrefit.cli.reports import Outcome
 from jaxrefit.core import hf_directory
+from jaxrefit.core.local import local_path
 from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.delta.codec import encode_delta
 from jaxrefit.export.formats.baseline import elements

@@ -2,10 +2,10 @@
 
 import argparse
 
-from jaxrefit.checkpoint.directory import local_path
 from jaxrefit.cli import reports
 from jaxrefit.cli.reports import Outcome
 from jaxrefit.core import hf_directory
+from jaxrefit.core.local import local_path
 from jaxrefit.export import save_version
 
 

@@ -11,7 +11,8 @@ from urllib.request import url2pathname
 
 from jaxrefit.checkpoint import directory
 from jaxrefit.core.errors import CorruptError, InputError, RefitError
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.local import local_path
+from jaxrefit.core.tables import Table, Tabular, printable
 from jaxrefit.sync.survey import LayerRow
 
 SOUND, DAMAGED, WRONG_CALL = 0, 1, 2
@@ -49,22 +50,17 @@ def set_command(
         try:
             outcome = work(arguments)
         except RefitError as error:
-            print(f"jaxrefit: error: {printable(str(error))}", file=sys.stderr)
+            print("jaxrefit: error:", printable(str(error), keep="\n"), file=sys.stderr)
             if arguments.json:
                 print(json.dumps({"error": str(error)}))
             return DAMAGED if isinstance(error, CorruptError) else WRONG_CALL
         if arguments.json:
             print(json.dumps(outcome.fields, indent=2))
         else:
-            print(printable("\n\n".join(filter(None, outcome.paragraphs))))
+            print(printable("\n\n".join(filter(None, outcome.paragraphs)), keep="\n"))
         return outcome.status
 
     parser.set_defaults(command=command)
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not steer a terminal."""
-    return "".join(c if c == "\n" or c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def add_url(parser: argparse.ArgumentParser, description: str) -> None:
@@ -103,7 +99,7 @@ def checkpoint_at(arguments: argparse.Namespace) -> str | None:
         url = url2pathname(url.removeprefix("file://"))
     if not url or "://" in url or arguments.storage_option:
         return None
-    path = directory.local_path(url)
+    path = local_path(url)
     is_store = (path / "versions").is_dir()
     return url if directory.find(path) or (not is_store and directory.names_in(path)) else None
 

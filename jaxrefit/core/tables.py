@@ -41,5 +41,10 @@ class Tabular:
         return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
+def printable(text: str, *, keep: str = "") -> str:
+    """Names come from files, and must not reach a terminal as control codes."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
 def _cells(tag: str, cells: Sequence[str]) -> str:
     return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)

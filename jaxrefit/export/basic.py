@@ -32,12 +32,12 @@ def cast(dtype: Any) -> Transform:
     def transform(weights: Any) -> Any:
         flat = flatten(clone_modules(weights))
         dtypes = narrow.dtypes(flat.paths, [getattr(leaf, "dtype", None) for leaf in flat.leaves])
-        return flat.rebuild(list(map(_converted, flat.leaves, dtypes)))
+        return flat.rebuild(list(map(converted, flat.leaves, dtypes)))
 
     return transform
 
 
-def _converted(leaf: Any, dtype: Any) -> Any:
+def converted(leaf: Any, dtype: Any) -> Any:
     if dtype is None or dtype == leaf.dtype:
         return leaf
     if isinstance(leaf, jax.ShapeDtypeStruct):

@@ -9,7 +9,7 @@ from jaxrefit.checkpoint.hf_values import can_cast
 from jaxrefit.core.errors import InputError, MismatchError
 from jaxrefit.core.schema import LeafInfo, Schema
 from jaxrefit.core.weights import clone_modules, flatten
-from jaxrefit.export.basic import Transform, _converted
+from jaxrefit.export.basic import Transform, converted
 from jaxrefit.export.names import Named, Pattern, Patterns, chosen, patterns_of
 
 _ADVICE = (
@@ -109,7 +109,7 @@ def conform(server: Any) -> Transform:
                     )
                 leaf = given[name]
                 castable = hasattr(leaf, "dtype") and can_cast(leaf.dtype, like.dtype)
-                leaves[name] = _converted(leaf, like.dtype) if castable else leaf
+                leaves[name] = converted(leaf, like.dtype) if castable else leaf
         used = {id(given[name]) for name in leaves}  # A tied leaf's other names are no loss.
         extra = {name: leaf for name, leaf in given.items() if id(leaf) not in used}
         found = schema_of([([name], leaf) for name, leaf in (leaves | extra).items()])

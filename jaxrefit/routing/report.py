@@ -4,7 +4,7 @@ import dataclasses
 import html
 from collections.abc import Mapping
 
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.tables import Table, Tabular, printable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class TraceFinding:
         names = ("rule", "key", "stage", "layer", "payload_idx", "token", "rank")
         values = ((name, getattr(self, name)) for name in names)
         place = ", ".join(f"{name} {value!r}" for name, value in values if value is not None)
-        return _printable(f"{place}: {self.message}" if place else self.message)
+        return printable(f"{place}: {self.message}" if place else self.message)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class TraceReport(Tabular):
 
     def _table(self) -> Table:
         rows = [
-            (_printable(f"{field} {value}"), f"{count:,}")
+            (printable(f"{field} {value}"), f"{count:,}")
             for field, counts in self.counts.items()
             for value, count in counts.items()
         ]
@@ -76,8 +76,3 @@ class TraceReport(Tabular):
 
     def _repr_html_(self) -> str:
         return f"{super()._repr_html_()}<pre>{html.escape(self._verdict())}</pre>"
-
-
-def _printable(text: str) -> str:
-    """Names come from files, and must not reach a terminal as control codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

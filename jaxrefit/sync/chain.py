@@ -14,7 +14,7 @@ from jaxrefit.sync.parts import Needs, read_tiles, write_parts
 from jaxrefit.sync.store import Store
 
 _NUMBERED = re.compile(r"\w+/([0-9]{12})\.safetensors")
-_MARK = "mark.safetensors"
+MARK_KEY = "mark.safetensors"
 
 
 class Chain:
@@ -46,13 +46,13 @@ class Chain:
     def mark(self) -> Mark | None:
         """None if it is missing or damaged, which only makes the head slower to find."""
         try:
-            file = self.store.read(_MARK)
-            return None if file is None else Mark.from_bytes(file, self.store.describe(_MARK))
+            file = self.store.read(MARK_KEY)
+            return None if file is None else Mark.from_bytes(file, self.store.describe(MARK_KEY))
         except CorruptError:
             return None
 
     def set_mark(self, mark: Mark) -> None:
-        self.store.overwrite(_MARK, mark.to_bytes())
+        self.store.overwrite(MARK_KEY, mark.to_bytes())
 
     def claim_epoch(self) -> int:
         last = self._highest("epochs")
@@ -125,7 +125,7 @@ class Chain:
     def _is_current(self, mark: Mark) -> bool:
         """Not if a publisher started since, which may be of a release that writes no mark."""
         keys = [numbered_key("versions", mark.version + n) for n in (0, 1)]
-        own, following, claimed, marked = map(self.store.modified, [*keys, "epochs", _MARK])
+        own, following, claimed, marked = map(self.store.modified, [*keys, "epochs", MARK_KEY])
         return own is not None and following is None and (claimed or 0) <= (marked or 0)
 
     def _listed_head(self, mark: Mark | None) -> int | None:

@@ -13,11 +13,10 @@ from jaxrefit.core.errors import CorruptError, InputError, check_count
 from jaxrefit.core.paths import Path
 from jaxrefit.core.schema import Schema
 from jaxrefit.delta import container
-from jaxrefit.sync.chain import Chain, numbered_key
+from jaxrefit.sync.chain import MARK_KEY, Chain, numbered_key
 from jaxrefit.sync.manifest import Manifest, Mark, Part, total_size
 from jaxrefit.sync.store import Store
 
-_MARK = "mark.safetensors"
 _PART = re.compile(r"parts/([0-9]{12})-")
 _BEST_RATIO = 2**15  # zstd needs 4 bytes for a block of 128 KiB.
 
@@ -89,8 +88,8 @@ class History:
             except CorruptError as error:
                 messages.append(str(error))
         try:
-            if (file := store.read(_MARK)) is not None:
-                Mark.from_bytes(file, store.describe(_MARK))
+            if (file := store.read(MARK_KEY)) is not None:
+                Mark.from_bytes(file, store.describe(MARK_KEY))
         except CorruptError as error:
             messages.append(str(error))
         return [Problem(newest, newest, message) for message in messages]
@@ -124,7 +123,7 @@ def blank(schema: Schema, anchor: Sequence[Part]) -> dict[Path, jax.ShapeDtypeSt
     paths = [path for leaf in schema.leaves for path in leaf.paths]
     # NumPy and XLA multiply the other lengths even if one is 0.
     shapes = (leaf.shape for leaf in schema.leaves)
-    is_odd = any(len(x) >= 64 or math.prod(filter(None, x)) >= 2**56 for x in shapes)
+    is_odd = any(math.prod(filter(None, x)) >= 2**56 for x in shapes)
     if is_odd or len(set(paths)) < len(paths):
         raise CorruptError(
             "A manifest has a path twice, or a shape that no publisher takes. "

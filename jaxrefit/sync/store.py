@@ -13,6 +13,7 @@ from obstore import exceptions
 from obstore import store as stores
 
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
+from jaxrefit.core.staging import flush
 
 MAX_READ_BYTES = (
     2**27
@@ -115,7 +116,7 @@ class Store:
             with self._errors("flush", key):
                 file = self._directory / key
                 for path in (file, file.parent, self._directory):
-                    _fsync(path)
+                    flush(path)
 
     def read(self, key: str) -> bytes | None:
         """An object's bytes, or None if there is no such object."""
@@ -208,11 +209,3 @@ def _is_path(text: object) -> bool:
 
 def _summary(error: Exception) -> str:
     return str(error).partition("\n")[0]  # obstore appends a dump of its Rust error.
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -155,7 +155,7 @@ def test_a_url_is_not_taken_for_a_directory(tmp_path, monkeypatch):
     model = jr.apply_lora_to_layers(base(), lora_rank=3)
     for function in (jr.save_peft_adapter, jr.load_peft_adapter):
         for path in ("memory://adapter", "", None):
-            with pytest.raises(jr.RefitError, match="expected a local directory"):
+            with pytest.raises(jr.RefitError, match="on a local or mounted file system"):
                 function(path, model)
     assert not list(tmp_path.iterdir())
 

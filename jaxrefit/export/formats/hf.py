@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrefit.checkpoint.directory import local_path, reporting
+from jaxrefit.checkpoint.directory import reporting
 from jaxrefit.checkpoint.hf_values import HEAD
 from jaxrefit.core import hf_directory
 from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.local import local_path
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.tree import Tree
 from jaxrefit.export.basic import Transform

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxrefit.checkpoint.directory import local_path
 from jaxrefit.checkpoint.hf_values import ties_of
 from jaxrefit.core import hf_directory
 from jaxrefit.core.bits import host_words
 from jaxrefit.core.errors import MismatchError
+from jaxrefit.core.local import local_path
 from jaxrefit.core.tree import Tree
 from jaxrefit.delta.whole import to_host
 from jaxrefit.export.mapping import schema_of

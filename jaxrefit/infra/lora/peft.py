@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import logging
 import os
-import re
 import uuid
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxrefit.core import safetensors_io
 from jaxrefit.core.errors import CorruptError, InputError, MismatchError, StoreError
+from jaxrefit.core.local import local_path
 from jaxrefit.infra.kinds import Layer, check_unwrapped, known_sites
 from jaxrefit.infra.lora import peft_tensors
 from jaxrefit.infra.lora.adapter import Adapter, Settings
@@ -56,7 +56,7 @@ def save_peft_adapter(
     _check_options(rename, tied_head)
     if not isinstance(base_model, str | None):
         raise InputError(f"base_model: expected a model's name, found {base_model!r}.")
-    directory = _directory(path)
+    directory = local_path(path)
     if not overwrite and any((directory / name).exists() for name in (_CONFIG, _WEIGHTS)):
         raise InputError(
             f"{directory} holds an adapter already. Pass overwrite=True to replace it."
@@ -106,7 +106,7 @@ def load_peft_adapter(
         copy: Also copies the base weights, so that donating the result spares ``model``.
     """
     _check_options(rename, tied_head)
-    directory, dtype = _directory(path), check_dtype(param_dtype)
+    directory, dtype = local_path(path), check_dtype(param_dtype)
     config, unplaced = PeftConfig(directory / _CONFIG), _read(directory)
     seed, known, layers = Seed.drawn_from(rngs), [], []
     with operate(model, copy=copy) as result:
@@ -154,13 +154,6 @@ def load_peft_adapter(
             undropped[0],
         )
     return result
-
-
-def _directory(path: object) -> Path:
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if isinstance(text, str) and re.fullmatch(r"(?!\w+://)[^\0]+", text):
-        return Path(text).expanduser()
-    raise InputError(f"path: expected a local directory, not a URL, found {path!r:.80}.")
 
 
 def _check_options(rename: object, tied_head: object) -> None:
