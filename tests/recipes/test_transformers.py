@@ -99,6 +99,7 @@ def test_a_real_model(name, ways):
 
     directory = model_directory(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(directory, padding_side="left")
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)  # The recipe fetches no such setting.
     texts = [
         "<|im_start|>user\nWhat is 17+25?<|im_end|>\n<|im_start|>assistant\n17+25=42<|im_end|>",
         "The tide comes in twice a day, because the Moon",
