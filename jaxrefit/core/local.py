@@ -1,0 +1,24 @@
+"""Paths that users give for directories on a local or mounted file system."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxrefit.core.errors import InputError, StoreError
+
+
+def local_path(path: Any) -> Path:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text or re.match(r"\w+://", text):
+        raise InputError(
+            f"Expected the path of a directory on a local or mounted file system, found {path!r}."
+        )
+    try:
+        resolved = Path(text).expanduser().resolve()
+        resolved.exists()  # It raises if the name is too long, or may not be searched.
+    except OSError as error:
+        raise StoreError(f"{text}: {error.strerror}.") from error
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"Expected the path of a directory, found {text!r}: {error}") from None
+    return resolved
