@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jaxrefit.core import bits
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.meshes import outside_callers_mesh
 from jaxrefit.core.sharding import host_zeros
 
 Box = tuple[range, ...]  # The indices that a part of an array has along each axis.
@@ -138,14 +139,7 @@ def spans_processes(array: Any) -> bool:
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """Leaves the caller's guards, and their mesh, which arrays on other devices clash with."""
-    with (
-        jax.transfer_guard("allow"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        contextlib.ExitStack() as stack,
-    ):
-        if not jax.sharding.get_abstract_mesh().empty:
-            stack.enter_context(jax.set_mesh(None))
+    with jax.transfer_guard("allow"), outside_callers_mesh():
         yield
 
 

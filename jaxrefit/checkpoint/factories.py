@@ -16,6 +16,7 @@ from jaxrefit.checkpoint import arrays
 from jaxrefit.checkpoint.markers import ShardedTensorFactory
 from jaxrefit.core import bits
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.meshes import ways
 
 
 def build(factory: ShardedTensorFactory, label: str) -> Any:
@@ -68,9 +69,9 @@ def _placed(part: jax.ShapeDtypeStruct, sharding: Any) -> jax.ShapeDtypeStruct:
     if isinstance(sharding, NamedSharding):
         spec: list[Any] = [None] * part.ndim
         for axis, names in enumerate(sharding.spec):
-            ways = np.prod([sharding.mesh.shape[name] for name in jax.tree.leaves(names)])
+            shards = ways(sharding, names)
             choices = sorted(range(part.ndim), key=lambda other: other != axis)
-            free = [i for i in choices if spec[i] is None and part.shape[i] % ways == 0]
+            free = [i for i in choices if spec[i] is None and part.shape[i] % shards == 0]
             if free and names:
                 spec[free[0]] = names
         sharding = NamedSharding(sharding.mesh, PartitionSpec(*spec))

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxrefit.core import bits
 from jaxrefit.core.bits import Array, Shape
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.meshes import mesh_axes, outside_callers_mesh
 from jaxrefit.core.paths import Path, format_path
 
 MAX_AXES = 63  # NumPy has 64, and leaves are stacked along one more.
@@ -237,12 +238,9 @@ def own_context(layout: Layout) -> Iterator[None]:
         jax.default_device(layout.home),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
+        outside_callers_mesh(),
         contextlib.ExitStack() as stack,
     ):
-        if not jax.sharding.get_abstract_mesh().empty:
-            stack.enter_context(jax.set_mesh(None))
         if _needs_x64(layout.dtype) and not layout.on_host:
             stack.enter_context(jax.enable_x64(True))
         yield
@@ -288,7 +286,7 @@ def per_shard(
     options: dict[str, Any] = {"donate_argnums": 0} if donate else {}
     mapped: Callable[..., Any] = on_shard
     if isinstance(sharding, NamedSharding):
-        entries = (entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec)
+        entries = map(mesh_axes, sharding.spec)
         rows = PartitionSpec(tuple(axis for entry in entries for axis in entry if axis) or None)
         table_sharding = NamedSharding(sharding.mesh, rows)
         options["out_shardings"] = sharding if returns_leaves else table_sharding

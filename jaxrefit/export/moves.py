@@ -1,6 +1,5 @@
 """Moves elements about without changing a bit, for arrays of any kind and on any mesh."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrefit.core.bits import DTYPES, Shape
+from jaxrefit.core.meshes import ways
 
 
 def moved(
@@ -61,8 +61,7 @@ def _spec(given: NamedSharding, shape: Shape, homes: Sequence[int | None]) -> Pa
     spec: list[Any] = [None] * len(shape)
 
     def place(entry: Any, axes: Sequence[int]) -> bool:
-        names = entry if isinstance(entry, tuple) else (entry,)
-        parts = math.prod(given.mesh.shape[name] for name in names)
+        parts = ways(given, entry)
         for axis in axes:
             if spec[axis] is None and shape[axis] % parts == 0:
                 spec[axis] = entry

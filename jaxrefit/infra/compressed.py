@@ -13,7 +13,8 @@ from jax.sharding import NamedSharding
 
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError
-from jaxrefit.infra.placement import Placement, mesh_axes, ways
+from jaxrefit.core.meshes import mesh_axes, ways
+from jaxrefit.infra.placement import Placement
 
 
 def _of_value(name: str) -> Callable[..., Any]:

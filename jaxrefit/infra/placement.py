@@ -1,7 +1,6 @@
 """New arrays that are placed like a weight, whether it is concrete, traced or abstract."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxrefit.core.bits import Shape
+from jaxrefit.core.meshes import mesh_axes, ways
 
 # For each axis of a new array, the weight's axis that it follows, or None.
 Follows = Sequence[int | None]
@@ -85,15 +85,6 @@ class Placement(NamedTuple):
             # The mesh is yet to come. What splits a long axis almost surely splits its half.
             return 2 * size == self.shape[axis]
         return size % ways(self.sharding, self.spec[axis]) == 0
-
-
-def ways(sharding: NamedSharding, entry: Any) -> int:
-    """Into how many shards an entry of a ``PartitionSpec`` cuts its axis."""
-    return math.prod(sharding.mesh.shape[name] for name in mesh_axes(entry))
-
-
-def mesh_axes(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def sharding_of(array: Any) -> Sharding | None:
