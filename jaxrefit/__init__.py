@@ -1,53 +1,57 @@
 """Exact, sparse weight sync for RL post-training in JAX and Flax NNX."""
 
-from jaxrefit import checkpoint, delta, export, multimodal, routing
-from jaxrefit.checkpoint import Checkpointer, load_checkpoint, save_checkpoint
-from jaxrefit.core.digest import digest
-from jaxrefit.core.errors import PartialWriteError, RefitError, SupersededError
-from jaxrefit.delta.codec import apply_delta, encode_delta
-from jaxrefit.infra import (
-    LayerCost,
-    LayerCosts,
-    ModuleCaches,
-    OverWriteWithGradient,
-    PartitionAxis,
-    QuantizationMethod,
-    RematComparison,
-    RematPolicy,
-    StorageReport,
-    TraceResult,
-    add_start_docstrings,
-    apply_fp8_dot_general,
-    apply_lora_to_layers,
-    apply_quantized_dot_general,
-    apply_sparsity_to_params,
-    auto_remat,
-    canonicalize_dtype,
-    compare_remat_policies,
-    control_mlp_sharding,
-    densify_layers,
-    dequantize_linear_layers,
-    extract_static_parameters,
-    fold_lora,
-    get_dot_general_by_bits,
-    get_gradient_checkpoint_policy,
-    is_flatten,
-    layer_costs,
-    load_peft_adapter,
-    merge_lora_params,
-    overwrite_with_gradient,
-    quantize_linear_layers,
-    register_layer,
-    remat_layers,
-    save_peft_adapter,
-    sparsify_layers,
-    split_lora_params,
-    storage_report,
-    trace,
-)
-from jaxrefit.sync.publisher import Publisher
-from jaxrefit.sync.report import PublishReport
-from jaxrefit.sync.subscriber import Subscriber
+import importlib
+import typing
+
+if typing.TYPE_CHECKING:
+    from jaxrefit import checkpoint, delta, export, multimodal, routing
+    from jaxrefit.checkpoint import Checkpointer, load_checkpoint, save_checkpoint
+    from jaxrefit.core.digest import digest
+    from jaxrefit.core.errors import PartialWriteError, RefitError, SupersededError
+    from jaxrefit.delta.codec import apply_delta, encode_delta
+    from jaxrefit.infra import (
+        LayerCost,
+        LayerCosts,
+        ModuleCaches,
+        OverWriteWithGradient,
+        PartitionAxis,
+        QuantizationMethod,
+        RematComparison,
+        RematPolicy,
+        StorageReport,
+        TraceResult,
+        add_start_docstrings,
+        apply_fp8_dot_general,
+        apply_lora_to_layers,
+        apply_quantized_dot_general,
+        apply_sparsity_to_params,
+        auto_remat,
+        canonicalize_dtype,
+        compare_remat_policies,
+        control_mlp_sharding,
+        densify_layers,
+        dequantize_linear_layers,
+        extract_static_parameters,
+        fold_lora,
+        get_dot_general_by_bits,
+        get_gradient_checkpoint_policy,
+        is_flatten,
+        layer_costs,
+        load_peft_adapter,
+        merge_lora_params,
+        overwrite_with_gradient,
+        quantize_linear_layers,
+        register_layer,
+        remat_layers,
+        save_peft_adapter,
+        sparsify_layers,
+        split_lora_params,
+        storage_report,
+        trace,
+    )
+    from jaxrefit.sync.publisher import Publisher
+    from jaxrefit.sync.report import PublishReport
+    from jaxrefit.sync.subscriber import Subscriber
 
 __version__ = "0.1.0"
 
@@ -108,3 +112,34 @@ __all__ = [
     "storage_report",
     "trace",
 ]
+
+_PACKAGES = ("checkpoint", "delta", "export", "multimodal", "routing")
+_HOMES = {  # Every other name is from `infra`.
+    "Checkpointer": "checkpoint",
+    "PartialWriteError": "core.errors",
+    "PublishReport": "sync.report",
+    "Publisher": "sync.publisher",
+    "RefitError": "core.errors",
+    "Subscriber": "sync.subscriber",
+    "SupersededError": "core.errors",
+    "apply_delta": "delta.codec",
+    "digest": "core.digest",
+    "encode_delta": "delta.codec",
+    "load_checkpoint": "checkpoint",
+    "save_checkpoint": "checkpoint",
+}
+
+# Each name is imported at its first use. A server then loads only what it needs, and the command
+# line can answer Ctrl-C before JAX is in. Type checkers would accept any name if they saw this.
+if not typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _PACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES.get(name, 'infra')}")
+        return globals().setdefault(name, getattr(home, name))
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
