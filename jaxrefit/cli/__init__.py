@@ -1,25 +1,43 @@
 """The `jaxrefit` command."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 import jaxrefit as jr
-from jaxrefit.cli import check_trace, diff, export, inspect, run, verify
+from jaxrefit.cli import interrupts
+from jaxrefit.cli.messages import print_error
 
-# Each has `add_to(commands)`, and sets `command` to a function that returns the exit status.
-_COMMANDS = (run, inspect, verify, export, diff, check_trace)
+# Each has a module, whose `configure(parser)` sets `command` to a function that returns the exit
+# status. Most of those import JAX, so only the chosen one is loaded.
+_COMMANDS = {
+    "run": "train with GRPO while a second process follows the weights",
+    "inspect": "list a store's versions and their density by layer, or a checkpoint's arrays",
+    "verify": "replay a store's versions, or check a checkpoint's arrays",
+    "export": "write a version of a store as a Hugging Face directory",
+    "diff": "measure what delta sync would save between two Hugging Face directories",
+    "check-trace": "check that the trainer used the experts that the rollout chose",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs the command line, and returns its exit status."""
-    arguments = _parser().parse_args(argv)
+    """Runs the command line, and returns its exit status.
+
+    Without `argv` it is the whole program, and takes over the signals that end one.
+    """
+    if argv is None:
+        interrupts.exit_on_signals()
+        argv = sys.argv[1:]
     try:
-        return arguments.command(arguments)
+        arguments = _parser(argv).parse_args(argv)
+        status = arguments.command(arguments)
+        sys.stdout.flush()  # A closed pipe may show only now.
+        return status
     except jr.RefitError as error:
-        print(f"jaxrefit: error: {error}", file=sys.stderr)
+        print_error(error)
         return 1
     except KeyboardInterrupt:
         print("jaxrefit: interrupted", file=sys.stderr)
@@ -30,10 +48,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaxrefit", description=jr.__doc__)
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="jaxrefit", description=jr.__doc__, epilog="To see it work: jaxrefit run tiny"
+    )
     parser.add_argument("--version", action="version", version=f"jaxrefit {jr.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        module.add_to(commands)
+    chosen = next((word for word in argv if not word.startswith("-")), None)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary)
+        if name == chosen:
+            importlib.import_module(f"{__name__}.{name.replace('-', '_')}").configure(command)
     return parser

@@ -3,15 +3,13 @@
 import argparse
 import os
 
-import jaxrefit as jr
+from jaxrefit.routing import check_trace
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "check-trace",
-        help="check that the trainer used the experts that the rollout chose",
-        description="Reads the routing trace that a run wrote under JAXREFIT_R3_TRACE=1. "
-        "Exits with 0 if every rule holds, 1 if not, and 2 on bad usage.",
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Reads the routing trace that a run wrote under JAXREFIT_R3_TRACE=1. "
+        "Exits with 0 if every rule holds, 1 if not, and 2 on bad usage."
     )
     parser.add_argument(
         "directory", metavar="DIR", type=_directory, help="the trace, such as logs/r3_trace"
@@ -62,7 +60,7 @@ def _share(text: str) -> float:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    report = jr.routing.check_trace(
+    report = check_trace(
         arguments.directory,
         require_forward_verify=arguments.require_forward_verify,
         require_cp_identity=arguments.require_cp_identity,

@@ -22,12 +22,8 @@ _BYTES_AT_ONCE = 2**29
 _ADVICE = "Compare two states of one model. If only their float types differ, pass --dtype."
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "diff",
-        help="measure what delta sync would save between two Hugging Face directories",
-        description=f"Compares bits, and encodes the delta from A to B. {reports.EXITS}",
-    )
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = f"Compares bits, and encodes the delta from A to B. {reports.EXITS}"
     parser.add_argument("old", metavar="A", help="a model's directory, with safetensors files")
     parser.add_argument("new", metavar="B", help="the same model, some steps later")
     parser.add_argument("--dtype", help="first narrow wider floats to this, such as bfloat16")

@@ -2,19 +2,15 @@
 
 import argparse
 
-from jaxrefit.cli import reports
+from jaxrefit.cli import interrupts, reports
 from jaxrefit.cli.reports import Outcome
 from jaxrefit.core import hf_directory
 from jaxrefit.core.local import local_path
 from jaxrefit.export import save_version
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "export",
-        help="write a version of a store as a Hugging Face directory",
-        description=f"Each tensor is named by its leaf's dotted path. {reports.EXITS}",
-    )
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = f"Each tensor is named by its leaf's dotted path. {reports.EXITS}"
     reports.add_url(parser, "a store")
     parser.add_argument("directory", metavar="DIR", help="where to write")
     parser.add_argument(
@@ -46,12 +42,13 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 
 def _export(arguments: argparse.Namespace) -> Outcome:
     options = ("version", "like", "frozen", "dtype", "max_shard_bytes", "overwrite")
-    version = save_version(
-        arguments.url,
-        arguments.directory,
-        storage_options=reports.storage_options(arguments),
-        **{name: getattr(arguments, name) for name in options},
-    )
+    with interrupts.cleaning_up():
+        version = save_version(
+            arguments.url,
+            arguments.directory,
+            storage_options=reports.storage_options(arguments),
+            **{name: getattr(arguments, name) for name in options},
+        )
     directory = local_path(arguments.directory)
     with hf_directory.Reader(directory) as written:
         count, size = len(written.tensors), sum(x.nbytes for x in written.tensors.values())

@@ -14,11 +14,9 @@ from jaxrefit.sync.history import History, Problem, describe
 _HEADER = ("version", "epoch", "kind", "changed", "delta bytes", "anchor bytes", "metadata")
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "inspect",
-        help="list a store's versions and their density by layer, or a checkpoint's arrays",
-        description=f"Reads a store's manifests and one delta, or a checkpoint's. {reports.EXITS}",
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        f"Reads a store's manifests and one delta, or a checkpoint's. {reports.EXITS}"
     )
     reports.add_url(parser, "a store, or a checkpoint's directory")
     parser.add_argument(

@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 import json
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from urllib.request import url2pathname
 
 from jaxrefit.checkpoint import directory
+from jaxrefit.cli.messages import print_error
 from jaxrefit.core.errors import CorruptError, InputError, RefitError
 from jaxrefit.core.local import local_path
 from jaxrefit.core.tables import Table, Tabular, printable
@@ -50,7 +50,7 @@ def set_command(
         try:
             outcome = work(arguments)
         except RefitError as error:
-            print("jaxrefit: error:", printable(str(error), keep="\n"), file=sys.stderr)
+            print_error(error)
             if arguments.json:
                 print(json.dumps({"error": str(error)}))
             return DAMAGED if isinstance(error, CorruptError) else WRONG_CALL

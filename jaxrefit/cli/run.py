@@ -4,18 +4,30 @@ import argparse
 import importlib.util
 
 import jaxrefit as jr
+from jaxrefit.cli import interrupts
+from jaxrefit.recipes.shipped import find_config, shipped_configs
 
 _RECIPE_MODULES = ("huggingface_hub", "pydantic", "tokenizers", "yaml")
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "run",
-        help="train with GRPO while a second process follows the weights",
-        description="Starts a trainer process and a rollout process, and checks after every "
-        "step that they hold the same weights, bit for bit.",
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Starts a trainer process and a rollout process, and checks after every step that they "
+        "hold the same weights, bit for bit."
     )
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file, such as configs/tiny.yaml")
+    parser.epilog = "Example: jaxrefit run tiny steps=5 training.learning_rate=1e-3"
+    parser.add_argument(
+        "config",
+        metavar="CONFIG",
+        help=f"a YAML file, or a shipped config: {', '.join(shipped_configs())}",
+    )
+    parser.add_argument(
+        "overrides",
+        metavar="KEY=VALUE",
+        nargs="*",
+        default=[],
+        help="replaces a key of the config; dots nest, and the value null removes the key",
+    )
     parser.set_defaults(command=_run)
 
 
@@ -29,5 +41,9 @@ def _run(arguments: argparse.Namespace) -> int:
     from jaxrefit.recipes.config_file import load_config
     from jaxrefit.recipes.run import run
 
-    run(load_config(arguments.config))
+    file = find_config(arguments.config)
+    config = load_config(file, arguments.overrides)
+    print(f"config   {file}", flush=True)
+    with interrupts.cleaning_up():
+        run(config)
     return 0

@@ -10,13 +10,11 @@ from jaxrefit.sync.audit import audit
 from jaxrefit.sync.history import History, describe
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "verify",
-        help="replay a store's versions, or check a checkpoint's arrays",
-        description="Reads every object, and checks every version against its digest. Exits with "
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Reads every object, and checks every version against its digest. Exits with "
         "0 if all is sound, 1 if anything is damaged, and 2 on a wrong call or a store that "
-        "cannot be read.",
+        "cannot be read."
     )
     reports.add_url(parser, "a store, or a checkpoint's directory")
     reports.set_command(parser, _verify)

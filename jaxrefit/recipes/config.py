@@ -1,18 +1,22 @@
-"""The settings of a run. `docs/recipe.md` describes every key."""
+"""The settings of a run. `docs/config.md` describes every key."""
 
+import decimal
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic.fields import FieldInfo
 
 import jaxrefit as jr
 
-from .decoder import DecoderConfig
+from .architecture import DecoderConfig, read_architecture
+from .hub import model_directory
 
 _PROJECTIONS = "_proj$"  # Attention, MLPs and experts, but neither a router nor the head.
+_MOST_SIMULATED_DEVICES = 1024  # Each has threads of its own.
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "f16": "float16",
@@ -30,6 +34,19 @@ def _dtype(value: Any) -> Any:
     return _DTYPE_ALIASES.get(_choice(value), _choice(value)) if isinstance(value, str) else value
 
 
+def _exponent(value: Any) -> Any:
+    """Spells out `1e4`, which pydantic takes for no integer."""
+    if isinstance(value, str) and re.fullmatch(r"[0-9]+(\.[0-9]+)?[eE]\+?[0-9]{1,2}", value):
+        return f"{decimal.Decimal(value):f}"
+    return value
+
+
+def _no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError(f"expected text without a NUL character, found {text!r}")
+    return text
+
+
 def _expand_home(text: str) -> str:
     try:
         return str(Path(text).expanduser()) if text.startswith("~") else text
@@ -44,9 +61,12 @@ def _pattern(text: str) -> str:
         raise ValueError(f"expected a regular expression, found {text!r}: {error}") from None
 
 
-Count = Annotated[int, Field(ge=1)]
+Exponent = BeforeValidator(_exponent)
+Count = Annotated[int, Field(ge=1), Exponent]
 Positive = Annotated[float, Field(gt=0)]
-Location = Annotated[str, Field(min_length=1), AfterValidator(_expand_home)]
+Location = Annotated[
+    str, Field(min_length=1), AfterValidator(_no_nul), AfterValidator(_expand_home)
+]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_pattern)]
 AnyCase = BeforeValidator(_choice)
 
@@ -56,7 +76,7 @@ class Section(pydantic.BaseModel):
 
 
 class RandomModel(Section):
-    vocab_size: Annotated[int, Field(ge=2)]
+    vocab_size: Annotated[int, Field(ge=2), Exponent]
     hidden_size: Count
     intermediate_size: Count
     num_hidden_layers: Count
@@ -64,8 +84,8 @@ class RandomModel(Section):
     num_key_value_heads: Count
     head_dim: Count
     tie_word_embeddings: bool = False
-    num_local_experts: Annotated[int, Field(ge=0)] = 0
-    num_experts_per_tok: Annotated[int, Field(ge=0)] = 0
+    num_local_experts: Annotated[int, Field(ge=0), Exponent] = 0
+    num_experts_per_tok: Annotated[int, Field(ge=0), Exponent] = 0
 
     def architecture(self) -> DecoderConfig:
         return DecoderConfig(**self.model_dump())
@@ -83,6 +103,11 @@ class Model(Section):
     name: Location | None = None
     random: RandomModel | None = None
 
+    def architecture(self) -> DecoderConfig:
+        if self.random is not None:
+            return self.random.architecture()
+        return read_architecture(model_directory(str(self.name)))
+
     @pydantic.model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.name is None) == (self.random is None):
@@ -94,7 +119,7 @@ class Model(Section):
 class Task(Section):
     name: Annotated[Literal["addition", "counting"], AnyCase]
     prompt: str | None = None
-    largest: Annotated[int, Field(ge=1, le=10**12)] | None = None
+    largest: Annotated[int, Field(ge=1, le=10**12), Exponent] | None = None
 
     @pydantic.model_validator(mode="after")
     def _has_its_own_keys(self) -> Self:
@@ -112,7 +137,7 @@ class Task(Section):
 
 class Sampling(Section):
     prompts: Count = 4
-    group_size: Annotated[int, Field(ge=2)] = 8
+    group_size: Annotated[int, Field(ge=2), Exponent] = 8
     max_new_tokens: Count = 16
     temperature: Positive = 1.0
 
@@ -129,11 +154,12 @@ class Refit(Section):
     dtype: Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(_dtype)] = (
         "bfloat16"
     )
+    codec: Annotated[Literal["fast", "compact"], AnyCase] = "fast"
     anchor_every: Count = 50
 
 
 class Lora(Section):
-    rank: Annotated[int, Field(ge=1, le=2**16)]
+    rank: Annotated[int, Field(ge=1, le=2**16), Exponent]
     alpha: Positive | None = None
     pattern: Pattern = _PROJECTIONS
     send: Annotated[Literal["adapters", "folded"], AnyCase] = "adapters"
@@ -176,7 +202,7 @@ class Process(Section):
     mesh: Annotated[dict[str, Count], Field(min_length=1)]
     axis_type: Annotated[Literal["explicit", "auto"], AnyCase] = "explicit"
     platform: Annotated[Literal["cpu", "cuda", "rocm", "tpu"], AnyCase] = "cpu"
-    env: dict[str, str] = {}
+    env: dict[str, Annotated[str, AfterValidator(_no_nul)]] = {}
 
     @property
     def device_count(self) -> int:
@@ -189,12 +215,29 @@ class Process(Section):
             raise ValueError(f"expected the axes 'data' and 'model', found {axis!r}")
         return mesh
 
+    @pydantic.field_validator("env")
+    @classmethod
+    def _variable_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[^=\0]+", name):
+                raise ValueError("expected entries as NAME: value, with no '=' in a name")
+        return env
+
+    @pydantic.model_validator(mode="after")
+    def _can_be_simulated(self) -> Self:
+        if self.platform == "cpu" and self.device_count > _MOST_SIMULATED_DEVICES:
+            raise ValueError(
+                f"expected a mesh of at most {_MOST_SIMULATED_DEVICES} simulated devices, "
+                f"found {self.device_count}"
+            )
+        return self
+
 
 class RunConfig(Section):
     model: Model
     task: Task
     steps: Count
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31), Exponent] = 0
     sampling: Sampling = Sampling()
     training: Training = Training()
     refit: Refit = Refit()
@@ -223,3 +266,14 @@ class RunConfig(Section):
                 f"device. Give each its own, as in env: {{CUDA_VISIBLE_DEVICES: '0,1'}}."
             )
         return self
+
+
+def config_keys(section: type[Section] = RunConfig) -> dict[tuple[str, ...], FieldInfo]:
+    """Every key and section, by its path."""
+    keys: dict[tuple[str, ...], FieldInfo] = {}
+    for name, field in section.model_fields.items():
+        keys[name,] = field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys |= {(name, *key): inner for key, inner in config_keys(kind).items()}
+    return keys

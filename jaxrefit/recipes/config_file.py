@@ -1,18 +1,21 @@
-"""Reads a run's YAML file, and words each mistake for the person who typed it."""
+"""Reads a run's YAML file, and the `key=value` overrides that follow it on the command line."""
 
-import difflib
-import typing
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import pydantic
 import yaml
 
 import jaxrefit as jr
 
-from .config import RunConfig, Section
+from .config import RunConfig, config_keys
+from .config_errors import Key, describe
+from .shipped import find_config
 
-_Key = tuple[str, ...]
+_COMMAND_LINE = "command line"
+_LIKE_A_COLLECTION = r"\s*(prompt|pattern): +[{[*]"
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -28,40 +31,101 @@ class _TextLoader(yaml.SafeLoader):
     }
 
 
-def load_config(path: str | Path) -> RunConfig:
-    """Reads and validates a config. The error lists every mistake, with its line and key."""
-    file = Path(path).expanduser()
-    lines: dict[_Key, int] = {}
+def load_config(name: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
+    """Reads and validates a file or a shipped config. The error lists every mistake and its place.
+
+    Each override is `key=value`, with dots between the parts of the key.
+    """
+    file = find_config(name)
     try:
         text = file.read_bytes()  # As bytes, so that PyYAML honours a byte-order mark.
-        _find_keys(file, yaml.compose(text, _TextLoader), (), lines)
-        settings = yaml.load(text, _TextLoader)
     except OSError as error:
         raise jr.RefitError(f"{file}: cannot read the config: {error.strerror}") from None
-    except RecursionError:
-        raise jr.RefitError(f"{file}: an alias refers to a mapping that contains it") from None
-    except yaml.MarkedYAMLError as error:
-        raise jr.RefitError(_describe_syntax(file, error)) from None
-    except yaml.reader.ReaderError as error:
-        raise jr.RefitError(
-            f"{file}: expected UTF-8 text, found something else at offset {error.position} "
-            f"({error.reason}). Save the file as UTF-8."
-        ) from None
-    except ValueError as error:  # From an explicit tag, such as `!!int five`.
-        raise jr.RefitError(f"{file}: not valid YAML: {error}") from None
+    settings, lines = _parse(text, str(file))
+    places = {(): str(file)} | {key: f"{file}:{line}" for key, line in lines.items()}
+    if isinstance(settings, dict):
+        for key, value in _read_overrides(overrides).items():
+            places = _overridden(places, key)
+            settings = _with(settings, key, value)
     try:
         config = RunConfig.model_validate(settings)
     except pydantic.ValidationError as error:
-        messages = [_describe(file, lines, mistake) for mistake in error.errors()]
-        raise jr.RefitError("\n".join(messages)) from None
+        raise jr.RefitError("\n".join(describe(x, places) for x in error.errors())) from None
     # A bare `checkpoint:` asks for something, but would be read as if it were left out.
-    for name in (name for name, section in settings.items() if section is None):
-        mistake = {"loc": (name,), "type": "model_type", "input": None}
-        raise jr.RefitError(_describe(file, lines, mistake))
+    for section in (section for section, keys in settings.items() if keys is None):
+        mistake = {"loc": (section,), "type": "model_type", "input": None}
+        raise jr.RefitError(describe(mistake, places))
     return config
 
 
-def _find_keys(file: Path, node: yaml.Node | None, parent: _Key, lines: dict[_Key, int]) -> None:
+def _read_overrides(overrides: Iterable[str]) -> dict[Key, Any]:
+    fields, values, taken = config_keys(), dict[Key, Any](), set[Key]()
+    for override in overrides:
+        dotted, equals, text = override.partition("=")
+        key, where = tuple(dotted.split(".")), f"{_COMMAND_LINE}: {dotted}"
+        if not (equals and all(key)):
+            raise jr.RefitError(
+                f"{_COMMAND_LINE}: expected KEY=VALUE with no space around the =, such as "
+                f"training.learning_rate=1e-5; found {override!r}"
+            )
+        if key in taken:
+            raise jr.RefitError(f"{where}: already set by an earlier argument. Keep one.")
+        is_mapping = any(other[:-1] == key for other in fields) or (
+            key in fields and get_origin(fields[key].annotation) is dict
+        )
+        # Other values stay as typed: YAML would read `{a}+{b}=` or `[qv]_proj` as collections.
+        if text == "null" or text.startswith(("'", '"')) or (is_mapping and text.strip()):
+            values[key], inner = _parse(text, where)
+            taken.update((*key, *rest) for rest in inner)
+        else:
+            values[key] = text
+        taken.update(key[:n] for n in range(1, len(key) + 1))
+    return values
+
+
+def _overridden(places: dict[Key, str], key: Key) -> dict[Key, str]:
+    """`places` once the command line has set `key`, and so had a hand in the sections above it."""
+    result = {other: at for other, at in places.items() if other[: len(key)] != key}
+    for above in (key[:n] for n in range(len(key) + 1)):
+        at = result.get(above, _COMMAND_LINE)
+        result[above] = at if at.endswith(_COMMAND_LINE) else f"{at} and {_COMMAND_LINE}"
+    return result
+
+
+def _with(settings: Any, key: Key, value: Any, parent: Key = ()) -> dict[str, Any]:
+    """A copy with `key` set, or for None, removed. An alias may share the mapping with another."""
+    result, here = dict(settings) if isinstance(settings, dict) else {}, (*parent, key[0])
+    if value is None and key[0] not in result and (*parent, *key) in config_keys():
+        return result
+    if len(key) > 1:
+        result[key[0]] = _with(result.get(key[0]), key[1:], value, here)
+    elif value is None and key[0] in result:
+        del result[key[0]]
+    else:
+        result[key[0]] = value
+    return result
+
+
+def _parse(text: str | bytes, source: str) -> tuple[Any, dict[Key, int]]:
+    """Returns the content, and the line of each key."""
+    lines: dict[Key, int] = {}
+    try:
+        _find_keys(source, yaml.compose(text, _TextLoader), (), lines)
+        return yaml.load(text, _TextLoader), lines
+    except RecursionError:
+        raise jr.RefitError(f"{source}: an alias refers to a mapping that contains it") from None
+    except yaml.MarkedYAMLError as error:
+        raise jr.RefitError(_describe_syntax(source, error)) from None
+    except yaml.reader.ReaderError as error:
+        raise jr.RefitError(
+            f"{source}: expected UTF-8 text, found something else at offset {error.position} "
+            f"({error.reason}). Save the file as UTF-8."
+        ) from None
+    except (ValueError, LookupError, AttributeError) as error:  # From a tag, as in `!!int five`.
+        raise jr.RefitError(f"{source}: not valid YAML: {error}") from None
+
+
+def _find_keys(source: str, node: yaml.Node | None, parent: Key, lines: dict[Key, int]) -> None:
     """Records the line of each key, and refuses a repeated one: PyYAML would keep the last."""
     if not isinstance(node, yaml.MappingNode):
         return
@@ -69,65 +133,19 @@ def _find_keys(file: Path, node: yaml.Node | None, parent: _Key, lines: dict[_Ke
         key, line = (*parent, str(name.value)), name.start_mark.line + 1
         if key in lines:
             raise jr.RefitError(
-                f"{file}:{line}: {'.'.join(key)}: already set on line {lines[key]}. Keep one."
+                f"{source}:{line}: {'.'.join(key)}: already set on line {lines[key]}. Keep one."
             )
         lines[key] = line
-        _find_keys(file, value, key, lines)
+        _find_keys(source, value, key, lines)
 
 
-def _describe_syntax(file: Path, error: yaml.MarkedYAMLError) -> str:
+def _describe_syntax(source: str, error: yaml.MarkedYAMLError) -> str:
     mark, problem = error.problem_mark, ", ".join(filter(None, [error.context, error.problem]))
     # These two look like spaces, and the parser may stumble only on a later line.
     for character, name in (("\t", "tab"), ("\xa0", "no-break space")):
         if mark and mark.buffer and character in mark.buffer[: mark.pointer + 1]:
             line = mark.buffer.partition(character)[0].count("\n") + 1
             problem += f". Line {line} has a {name}; YAML needs plain spaces"
-    return f"{file}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {problem}"
-
-
-def _describe(file: Path, lines: dict[_Key, int], mistake: Any) -> str:
-    key: _Key = tuple(map(str, mistake["loc"]))
-    nearest = next((key[:n] for n in range(len(key), 0, -1) if key[:n] in lines), None)
-    where = f"{file}:{lines[nearest]}" if nearest else str(file)
-    found = "nothing" if mistake["input"] is None else repr(mistake["input"])
-    match mistake["type"]:
-        case "extra_forbidden":
-            problem = _unknown_key(key)
-        case "missing":
-            problem = "this key is required"
-        case "value_error":
-            problem = str(mistake["ctx"]["error"])
-        case "model_type":
-            problem = f"expected a mapping with keys from {_names_under(key)}; found {found}"
-        case "too_short" | "string_too_short":
-            problem = f"expected a value that is not empty, found {found}"
-        case _:
-            wanted = mistake["msg"].removeprefix("Input should be ").partition(", unable to")[0]
-            if wanted.startswith(("greater", "less")):
-                wanted = f"a number {wanted}"
-            problem = f"expected {wanted.replace('dictionary', 'mapping')}, found {found}"
-    return ": ".join(filter(None, [where, ".".join(key), problem]))
-
-
-def _unknown_key(key: _Key) -> str:
-    """Suggests a near key, from the same section if possible: the indentation may be the slip."""
-    known = _keys(RunConfig)
-    for candidates in ([k for k in known if k[:-1] == key[:-1]], known):
-        by_name = {candidate[-1]: candidate for candidate in candidates}
-        for near in difflib.get_close_matches(key[-1].lower(), by_name, n=1, cutoff=0.7):
-            return f"unknown key. Did you mean {'.'.join(by_name[near])}?"
-    return f"unknown key; expected one of {_names_under(key[:-1])}"
-
-
-def _names_under(parent: _Key) -> str:
-    return ", ".join(key[-1] for key in _keys(RunConfig) if key[:-1] == parent)
-
-
-def _keys(section: type[Section]) -> list[_Key]:
-    keys: list[_Key] = []
-    for name, field in section.model_fields.items():
-        keys.append((name,))
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                keys += [(name, *key) for key in _keys(kind)]
-    return keys
+    if mark and mark.buffer and re.match(_LIKE_A_COLLECTION, mark.buffer.splitlines()[mark.line]):
+        problem += ". If the value is text, put it in quotes"
+    return f"{source}{f':{mark.line + 1}' if mark else ''}: not valid YAML: {problem}"

@@ -8,7 +8,6 @@ dtype of its weights, and keeps norms, rotations and softmax in float32.
 """
 
 import contextlib
-import dataclasses
 import types
 from typing import Any, NamedTuple
 
@@ -20,47 +19,9 @@ from jax.typing import DTypeLike
 
 import jaxrefit as jr
 
+from .architecture import DecoderConfig
+
 KeysValues = tuple[jax.Array, jax.Array]  # Each (B, S, K, H).
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
-    """The architecture. Fields are named as in a Hugging Face `config.json`."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10_000.0
-    tie_word_embeddings: bool = False
-    num_local_experts: int = 0  # Each is `intermediate_size` wide. With none, layers have one MLP.
-    num_experts_per_tok: int = 0
-    embedding_multiplier: float = 1.0
-    attention_multiplier: float | None = None  # None is head_dim ** -0.5.
-    residual_multiplier: float = 1.0
-    logits_scaling: float = 1.0  # A divisor.
-
-    def __post_init__(self) -> None:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise jr.RefitError(
-                f"num_attention_heads: expected a multiple of num_key_value_heads "
-                f"({self.num_key_value_heads}), found {self.num_attention_heads}"
-            )
-        if self.head_dim % 2:
-            raise jr.RefitError(
-                f"head_dim: expected an even number, since positions rotate pairs of features, "
-                f"found {self.head_dim}"
-            )
-        experts, chosen = self.num_local_experts, self.num_experts_per_tok
-        if (experts or chosen) and not 1 <= chosen <= experts:
-            raise jr.RefitError(
-                f"num_experts_per_tok: expected at least 1 and at most num_local_experts "
-                f"({experts}), found {chosen}"
-            )
 
 
 class Cache(NamedTuple):

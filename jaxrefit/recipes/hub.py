@@ -1,11 +1,15 @@
 """Finds a model's directory: on disk, in the Hugging Face cache, or by downloading it."""
 
 import contextlib
+import errno
 import json
+import os
+import sys
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, utils
 
 import jaxrefit as jr
 
@@ -17,7 +21,8 @@ _FILES = [
     "model.safetensors.index.json",
 ]
 _TIMEOUT_SECONDS = 10
-_WITHOUT_DOWNLOAD = "For a run that needs no download, use: jaxrefit run configs/tiny.yaml"
+_DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
+_WITHOUT_DOWNLOAD = "For a run that needs no download, use: jaxrefit run tiny"
 
 
 def model_directory(name: str | Path) -> Path:
@@ -26,18 +31,16 @@ def model_directory(name: str | Path) -> Path:
     A model that is in the cache is used as it is, with no request to the hub.
     """
     local = Path(name).expanduser()
-    if local.is_dir():
+    exists = os.path.exists(local)  # noqa: PTH110 - Path.exists raises for a name that is too long.
+    if exists and local.is_dir():
         return local
-    try:
-        if isinstance(name, Path) or local.exists():
-            raise errors.HFValidationError
-        return _cached(name) or _download(name)
-    except errors.HFValidationError:
-        found = "a file" if local.exists() else "nothing"
-        raise jr.RefitError(
-            f"model {str(name)!r}: expected a directory, or a hub name such as 'owner/model'; "
-            f"found {found} at {local.absolute()}"
-        ) from None
+    if isinstance(name, str) and not exists:
+        with contextlib.suppress(errors.HFValidationError):
+            return _cached(name) or _download(name)
+    raise jr.RefitError(
+        f"model {str(name)!r}: expected a directory, or a hub name such as 'owner/model'; "
+        f"found {'a file' if exists else 'nothing'} at {local.absolute()}"
+    )
 
 
 def _cached(name: str) -> Path | None:
@@ -55,11 +58,24 @@ def _cached(name: str) -> Path | None:
     return None
 
 
+class _Bar(utils.tqdm):
+    """The hub's progress bar, but never in a log, and also in a notebook that has no widgets."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        shown = sys.stderr.isatty() or "ipykernel" in sys.modules
+        super().__init__(*arguments, **options | {"disable": not shown, "leave": False})
+
+
 def _download(name: str) -> Path:
     try:
-        # The download's own first request has no timeout, and hangs where packets are dropped.
-        huggingface_hub.model_info(name, timeout=_TIMEOUT_SECONDS)
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES))
+        # With no timeout, the first request would hang where packets are dropped.
+        listed = huggingface_hub.model_info(name, timeout=_TIMEOUT_SECONDS).siblings or []
+        files = utils.filter_repo_objects([x.rfilename for x in listed], allow_patterns=_FILES)
+        # One by one, since Ctrl-C would wait for the threads of `snapshot_download` to finish.
+        # The config is last, so that a model is never taken for whole while a file is missing.
+        for file in [*sorted(set(files) - {"config.json"}), "config.json"]:
+            path = huggingface_hub.hf_hub_download(name, file, tqdm_class=_Bar)
+        return Path(path).parent
     except errors.HfHubHTTPError as error:
         raise jr.RefitError(
             f"model {name!r} is not a directory, and the Hugging Face hub answered "
@@ -68,6 +84,11 @@ def _download(name: str) -> Path:
         ) from error
     # Network errors come from an HTTP library that changes with the release of huggingface_hub.
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise jr.RefitError(
+                f"model {name!r} cannot be saved in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                f"Set HF_HOME to a directory that is writable and has room."
+            ) from error
         raise jr.RefitError(
             f"model {name!r} is not in the cache and cannot be downloaded, most likely because "
             f"there is no network ({type(error).__name__}: {error}). {_WITHOUT_DOWNLOAD}"

@@ -14,7 +14,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from .decoder import Decoder, DecoderConfig
+from .architecture import DecoderConfig
+from .decoder import Decoder
 
 _DIMENSIONS = {
     "embed": ("vocab", "embed"),

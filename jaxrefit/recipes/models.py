@@ -17,16 +17,9 @@ from jax.typing import DTypeLike
 import jaxrefit as jr
 
 from .config import RunConfig
-from .decoder import Decoder, DecoderConfig
-from .hub import model_directory
+from .decoder import Decoder
 from .layout import abstract_decoder, random_decoder
-from .pretrained import load_decoder, read_architecture
-
-
-def architecture_of(config: RunConfig) -> DecoderConfig:
-    if config.model.random is not None:
-        return config.model.random.architecture()
-    return read_architecture(model_directory(str(config.model.name)))
+from .pretrained import load_decoder
 
 
 def trainer_base(config: RunConfig, mesh: Mesh) -> Decoder:
@@ -41,7 +34,7 @@ def rollout_model(config: RunConfig, mesh: Mesh) -> Decoder:
     dtype = jnp.dtype(config.refit.dtype)
     if not config.sends_adapters:
         # Shapes and shardings alone: every weight that this side holds comes from the store.
-        return _quantized(abstract_decoder(architecture_of(config), mesh, dtype), config)
+        return _quantized(abstract_decoder(config.model.architecture(), mesh, dtype), config)
     return with_adapters(_quantized(_initial(config, mesh, dtype), config), config, dtype)
 
 
@@ -80,7 +73,7 @@ def _initial(config: RunConfig, mesh: Mesh, dtype: DTypeLike) -> Decoder:
     if config.model.random is None:
         return load_decoder(str(config.model.name), mesh, jnp.dtype(dtype))
     # Always drawn in float32: another dtype would draw other numbers.
-    return _cast(random_decoder(architecture_of(config), mesh, seed=config.seed), dtype)
+    return _cast(random_decoder(config.model.architecture(), mesh, seed=config.seed), dtype)
 
 
 def _cast(model: Decoder, dtype: DTypeLike) -> Decoder:

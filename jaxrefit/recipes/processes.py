@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping
 from typing import Any, Self
@@ -15,14 +17,14 @@ import jaxrefit as jr
 
 
 class Workers:
-    """Child processes that run `worker.py`. Leaving the `with` block ends them all.
+    """Child processes that run `worker.py`, and a temporary directory for them, `scratch`.
 
-    If this process is killed instead, their input closes; they then remove the directory
-    `scratch`, if there is one, and exit.
+    Leaving the `with` block ends them all and removes the directory. If this process is killed
+    instead, their input closes, and they do both by themselves.
     """
 
-    def __init__(self, scratch: str | None = None) -> None:
-        self._scratch = scratch
+    def __init__(self) -> None:
+        self.scratch = tempfile.mkdtemp(prefix="jaxrefit-")
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._replies: queue.SimpleQueue[tuple[str, bytes | None]] = queue.SimpleQueue()
 
@@ -30,6 +32,13 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        try:
+            self._end()
+        except KeyboardInterrupt:  # A large store takes a while to remove.
+            self._end()
+            raise
+
+    def _end(self) -> None:
         # A worker has nothing to flush: a version is durable by the time it is reported.
         for child in self._children.values():
             child.kill()
@@ -38,11 +47,12 @@ class Workers:
             with contextlib.suppress(BrokenPipeError):
                 assert child.stdin is not None
                 child.stdin.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def start(self, role: str, env: Mapping[str, str]) -> int:
         """Starts the worker for `role`, with `env` added to its environment. Returns its pid."""
         read_fd, write_fd = os.pipe()
-        arguments = [role, str(write_fd), self._scratch or ""]
+        arguments = [role, str(write_fd), self.scratch]
         self._children[role] = subprocess.Popen(
             # -P and PYTHONPATH: import what this process imports, whatever the working directory.
             [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],

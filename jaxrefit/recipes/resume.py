@@ -20,6 +20,7 @@ _FORMAT = 1  # Of what the recipe puts in a checkpoint.
 _BASE = "the digest of the starting weights"
 # With another value for one of these, the saved state belongs to another run.
 _FIXED = (_BASE, "seed", "model.random", "lora.rank", "lora.alpha", "lora.pattern")
+_IMPLIED = {"refit.codec": "fast"}  # Keys that a checkpoint of this format may lack.
 
 
 class Checkpoints:
@@ -61,7 +62,7 @@ class Checkpoints:
                 f"{self._directory}: step {step}: expected a checkpoint of `jaxrefit run` in "
                 f"format {_FORMAT}, found {found}. Choose another checkpoint.directory."
             )
-        old, new = json.loads(stored["settings"]), self._settings
+        old, new = _IMPLIED | json.loads(stored["settings"]), self._settings
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         for key in sorted(changed, key=lambda key: key == _BASE):  # A key says more than a digest.
             if key.startswith(_FIXED):

@@ -26,19 +26,9 @@ class Rollout:
     def __init__(self, config: RunConfig, mesh: Mesh, store: str) -> None:
         self._config, self._mesh = config, mesh
         self.model = rollout_model(config, mesh)
-        self._eos_ids: tuple[int, ...] = ()
-        if config.model.name is not None:
-            directory = model_directory(config.model.name)
-            self._eos_ids = read_eos_ids(directory)
-        self._task: Task
-        if config.task.prompt is not None and config.task.largest is not None:
-            self._task = Addition(
-                directory / "tokenizer.json",
-                template=config.task.prompt,
-                largest=config.task.largest,
-            )
-        else:
-            self._task = Counting(self.model.config.vocab_size)
+        name = config.model.name
+        self._eos_ids = () if name is None else read_eos_ids(model_directory(name))
+        self._task = _task_of(config, self.model.config.vocab_size)
         self._name = secrets.token_hex(4)  # Runs may share the directory of a trace.
         self._subscriber = jr.Subscriber(store)
 
@@ -85,3 +75,12 @@ class Rollout:
     def fingerprint(self) -> str:
         """The SHA-256 of the weights as they are held, with no cast."""
         return fingerprint(self.model)
+
+
+def _task_of(config: RunConfig, vocab_size: int) -> Task:
+    task = config.task
+    if task.name == "counting":
+        return Counting(vocab_size)
+    assert config.model.name is not None and task.prompt is not None and task.largest is not None
+    tokenizer = model_directory(config.model.name) / "tokenizer.json"
+    return Addition(tokenizer, template=task.prompt, largest=task.largest)

@@ -1,14 +1,13 @@
 """The loop behind `jaxrefit run`: sample, learn, publish, pull, compare.
 
-This process is the driver. It holds no weights and starts no JAX backend. Samples pass through it
-as JSON, while weights go from the trainer to the rollout through the store alone.
+This process is the driver. It holds no weights and never imports JAX. Samples pass through it as
+JSON, while weights go from the trainer to the rollout through the store alone.
 """
 
 import contextlib
 import dataclasses
 import shlex
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 
@@ -16,7 +15,6 @@ import jaxrefit as jr
 
 from .config import Model, RunConfig
 from .hub import model_directory
-from .models import architecture_of
 from .processes import Workers
 
 _WIDTHS = {
@@ -55,7 +53,7 @@ def run(config: RunConfig) -> None:
         # Download once, here, rather than in both workers.
         directory = str(model_directory(config.model.name).absolute())
         config = config.model_copy(update={"model": Model(name=directory)})
-    has_experts = architecture_of(config).num_local_experts > 0
+    has_experts = config.model.architecture().num_local_experts > 0
     if config.routing is not None and not has_experts:
         raise jr.RefitError(
             "routing: expected a model with experts, found a dense one. Remove the section."
@@ -64,8 +62,8 @@ def run(config: RunConfig) -> None:
     with _started(config) as workers:
         first = 0 if config.checkpoint is None else _resume(workers, config)
         learning = ["reward", "groups", *(["rerouted", "gap"] if has_experts else [])]
-        hidden = {"rerouted", "gap"}.difference(learning)
-        _say_row({name: name for name in _WIDTHS if name not in hidden}, "sha256")
+        columns = ["step", "version", *learning, "changed", "sent", "/dense", "publish", "pull"]
+        _say_row({name: name for name in columns}, "sha256")
         _report(first, dict.fromkeys(learning, "-"), _refit(workers, first))
         rewards, refits = [], []
         for step in range(first + 1, config.steps + 1):
@@ -108,12 +106,9 @@ def _served_form(config: RunConfig) -> str:
 
 @contextlib.contextmanager
 def _started(config: RunConfig) -> Iterator[Workers]:
-    with contextlib.ExitStack() as stack:
-        store, scratch = config.refit.store, None
-        if store is None:
-            store = scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="jaxrefit-"))
-        _say(f"store    {store}{' (temporary)' if scratch else ''}")
-        workers = stack.enter_context(Workers(scratch))
+    with Workers() as workers:
+        store = config.refit.store or workers.scratch
+        _say(f"store    {store}{'' if config.refit.store else ' (temporary)'}")
         for role, process in (("trainer", config.trainer), ("rollout", config.rollout)):
             pid = workers.start(role, _trace_variables(config) | process.env)
             mesh = " ".join(f"{axis}={size}" for axis, size in process.mesh.items())

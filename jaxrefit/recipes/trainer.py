@@ -45,6 +45,7 @@ class Trainer:
             store,
             export=export_of(config),
             dtype=self._served_dtype,
+            codec=config.refit.codec,
             anchor_every=config.refit.anchor_every,
         )
 

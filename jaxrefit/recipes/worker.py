@@ -8,20 +8,14 @@ import contextlib
 import json
 import os
 import queue
-import shutil
 import sys
 import threading
 import traceback
 from typing import Any, NoReturn
 
-import jax
-from jax.sharding import AxisType, Mesh
-
 import jaxrefit as jr
 
-from .config import Process, RunConfig
-from .rollout import Rollout
-from .trainer import Trainer
+_REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True); sys.exit(1)"
 
 
 def serve(role: str, reply_fd: int, scratch: str) -> NoReturn:
@@ -43,7 +37,9 @@ def serve(role: str, reply_fd: int, scratch: str) -> NoReturn:
     replies = os.fdopen(reply_fd, "w")
     threading.Thread(target=listen, daemon=True).start()
     try:
-        side = _build(role, **requests.get()["arguments"])
+        from .sides import build  # Only now: it takes seconds, in which the driver may die.
+
+        side = build(role, **requests.get()["arguments"])
         reply(result=None)
         while True:
             request = requests.get()
@@ -62,37 +58,8 @@ def _abandon(role: str, scratch: str) -> NoReturn:
         print(
             f"jaxrefit: the {role} process stops: its driver is gone", file=sys.stderr, flush=True
         )
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
-
-
-def _build(role: str, config: dict[str, Any], store: str) -> Trainer | Rollout:
-    settings = RunConfig.model_validate(config)
-    mesh = _make_mesh(role, getattr(settings, role))
-    return (Trainer if role == "trainer" else Rollout)(settings, mesh, store)
-
-
-def _make_mesh(role: str, process: Process) -> Mesh:
-    count, platform = process.device_count, process.platform
-    jax.config.update("jax_platforms", "cpu" if platform == "cpu" else f"{platform},cpu")
-    if platform == "cpu":
-        jax.config.update("jax_num_cpu_devices", count)
-    try:
-        devices = jax.devices(platform)
-    except RuntimeError as error:
-        raise jr.RefitError(
-            f"{role}.platform: JAX cannot start {platform} ({error}). Install JAX for it, or "
-            f"set the platform to cpu, which simulates the devices."
-        ) from error
-    if len(devices) < count:
-        raise jr.RefitError(
-            f"{role}.mesh: expected {count} {platform} devices, found {len(devices)}. "
-            f"Shrink the mesh, or make more devices visible in {role}.env."
-        )
-    axis_type = AxisType.Explicit if process.axis_type == "explicit" else AxisType.Auto
-    names, sizes = zip(*process.mesh.items(), strict=True)
-    return jax.make_mesh(sizes, names, (axis_type,) * len(names), devices=devices[:count])
+    # Replacing the program first ends its other threads, which may still be writing there.
+    os.execv(sys.executable, [sys.executable, "-I", "-c", _REMOVE, scratch])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 
@@ -77,11 +78,11 @@ def start(tmp_path):
     """Starts the tiny config, with some of its top-level keys replaced."""
     with contextlib.ExitStack() as stack:
 
-        def start(**changes):
-            config = write_config(tmp_path, "tiny", changes)
+        def start(*overrides, **changes):
+            config = write_config(tmp_path, "tiny", changes) if changes else "tiny"
             process = subprocess.Popen(
-                [sys.executable, "-m", "jaxrefit", "run", config],
-                env=os.environ | {"TMPDIR": str(tmp_path), "HF_HUB_OFFLINE": "1"},
+                [sys.executable, "-m", "jaxrefit", "run", config, *overrides],
+                env=os.environ | {"TMPDIR": str(tmp_path)},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -91,18 +92,18 @@ def start(tmp_path):
             stack.callback(process.kill)
             return Run(process, tmp_path)
 
-        # A shell makes its background jobs ignore Ctrl-C, which the run would inherit.
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        stack.callback(signal.signal, signal.SIGINT, handler)
+        # Background jobs ignore Ctrl-C, and nohup ignores SIGHUP, which the run would inherit.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield start
 
 
 class LocalWorkers(contextlib.nullcontext):
     """Stands in for `Workers`. Both sides live here, and share what JAX has compiled."""
 
-    def __init__(self, monkeypatch):
+    def __init__(self, monkeypatch, scratch):
         super().__init__(self)
-        self.monkeypatch, self.sides = monkeypatch, {}
+        self.monkeypatch, self.scratch, self.sides = monkeypatch, scratch, {}
 
     def start(self, role, env):
         for name, value in env.items():
@@ -129,8 +130,8 @@ def run_here(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run_here(name="tiny", **changes):
-        workers = LocalWorkers(monkeypatch)
-        monkeypatch.setattr("jaxrefit.recipes.run.Workers", lambda scratch: workers)
+        workers = LocalWorkers(monkeypatch, tempfile.mkdtemp(dir=tmp_path))
+        monkeypatch.setattr("jaxrefit.recipes.run.Workers", lambda: workers)
         capsys.readouterr()
         run(load_config(write_config(tmp_path, name, changes)))
         output = capsys.readouterr().out

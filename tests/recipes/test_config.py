@@ -5,7 +5,7 @@ import pytest
 
 import jaxrefit as jr
 from jaxrefit.recipes.config import RunConfig
-from jaxrefit.recipes.config_file import _keys, load_config
+from jaxrefit.recipes.config_file import load_config
 
 ROOT = Path(__file__).parents[2]
 BASE = "model:\n  name: someone/small\ntask:\n  name: counting\nsteps: 3\n"  # Five lines.
@@ -20,16 +20,10 @@ def load(tmp_path, content):
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
 def test_shipped_configs_load_and_survive_the_trip_to_a_worker(file):
     config = load_config(file)
+    assert load_config(file.stem) == config
     assert RunConfig.model_validate(config.model_dump(mode="json")) == config
     assert config.trainer.mesh != config.rollout.mesh
     assert min(config.trainer.device_count, config.rollout.device_count) > 1
-
-
-def test_the_docs_describe_every_key():
-    page = (ROOT / "docs/recipe.md").read_text()
-    names = {".".join(key).replace("rollout.", "trainer.") for key in _keys(RunConfig)}
-    leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
-    assert {name for name in leaves - {"rollout"} if f"`{name}`" not in page} == set()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -54,6 +48,7 @@ def test_values_as_people_type_them(tmp_path, monkeypatch):
     assert config.trainer.env == {"CUDA_VISIBLE_DEVICES": "0"}
     assert (config.rollout.platform, config.rollout.env["CUDA_VISIBLE_DEVICES"]) == ("cuda", "2,3")
     assert load(tmp_path, BASE + "refit: {dtype: BF16}").refit.dtype == "bfloat16"
+    assert load(tmp_path, BASE + "seed: 2.5e4").seed == 25_000
 
 
 @pytest.mark.parametrize(
@@ -62,7 +57,19 @@ def test_values_as_people_type_them(tmp_path, monkeypatch):
         (BASE + "sed: 1", ":6: sed: unknown key. Did you mean seed?"),
         (BASE + "training:\n  learning-rate: 1", ":7: training.learning-rate: unknown key. Did"),
         (BASE + "learning_rate: 1", "Did you mean training.learning_rate?"),
-        (BASE + "refit: {zzz: 1}", "refit.zzz: unknown key; expected one of store, dtype, anchor"),
+        (BASE + "refit: {zzz: 1}", "refit.zzz: unknown key; expected one of store, dtype, codec"),
+        (BASE + "pattern: x", "Did you mean lora.pattern or quantize.pattern?"),
+        (BASE + "refit.dtype: bf16", ":6: refit.dtype: unknown key. Dots nest only on the command"),
+        (BASE + "~: 1", "None: unknown key"),
+        (BASE + "seed: 1.5e0", "seed: expected a valid integer, found '1.5'"),
+        (BASE + "seed: !!bool maybe", "not valid YAML"),
+        (BASE + "refit: {codec: small}", "refit.codec: expected 'fast' or 'compact', found"),
+        (BASE + 'refit: {store: "a\\0"}', "refit.store: expected text without a NUL"),
+        (BASE + "trainer: {mesh: {data: 1}, env: {A=1: x}}", "trainer.env: expected entries as"),
+        (BASE + "trainer: {mesh: {data: 33, model: 32}}", "1024 simulated devices, found 1056"),
+        (BASE + "lora:\n  pattern: [qv]_proj", "If the value is text, put it in quotes"),
+        (BASE.replace("name: some", "name:\xa0some"), "this has a no-break space"),
+        (BASE.replace("  name: count", "\xa0\xa0name: count"), "this has a no-break space"),
         (BASE + "steps: 4", ":6: steps: already set on line 5"),
         (BASE + "trainer:\n  mesh: {data: 1, data: 2}", ":7: trainer.mesh.data: already set"),
         (BASE + "seed: true", ":6: seed: expected a valid integer, found 'true'"),
@@ -124,3 +131,100 @@ def test_a_random_model_is_checked_before_any_process_starts(tmp_path):
         load(tmp_path, tiny.replace("num_key_value_heads: 4", "num_key_value_heads: 3"))
     with pytest.raises(jr.RefitError, match="addition needs a tokenizer"):
         load(tmp_path, tiny.replace("counting", "addition\n  largest: 9\n  prompt: '{a}+{b}'"))
+
+
+def test_overrides_give_what_the_same_text_gives_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    overrides = [
+        "steps=1e3",
+        "training.learning_rate=2e-6",
+        "refit.dtype=FP16",
+        "refit.store=~/my runs/#1",
+        "lora={rank: 010}",
+        "lora.pattern=[qv]_proj$",
+        "task.name=addition",
+        "task.largest=9",
+        "task.prompt={a}+{b}=",
+        'quantize.pattern="a\\tb"',
+        "quantize.method=int8",
+        "routing.replay=no",
+        "trainer.mesh.model=4",
+    ]
+    expected = load(
+        tmp_path,
+        "model: {name: someone/small}\nsteps: 1000\ntraining: {learning_rate: 0.000002}\n"
+        "task: {name: addition, largest: 9, prompt: '{a}+{b}='}\n"
+        f"refit: {{dtype: float16, store: '{tmp_path}/my runs/#1'}}\n"
+        "lora: {rank: 10, pattern: '[qv]_proj$'}\nquantize: {method: int8, pattern: 'a\tb'}\n"
+        "routing: {replay: false}\ntrainer: {mesh: {model: 4}}",
+    )
+    (tmp_path / "base.yaml").write_text(BASE)
+    assert load_config(tmp_path / "base.yaml", overrides) == expected
+
+
+def test_an_override_leaves_alone_what_shares_its_alias(tmp_path):
+    (tmp_path / "a.yaml").write_text(BASE + "trainer: &side {mesh: {data: 2}}\nrollout: *side")
+    config = load_config(tmp_path / "a.yaml", ["rollout.mesh.data=4"])
+    assert (config.trainer.mesh, config.rollout.mesh) == ({"data": 2}, {"data": 4})
+
+
+def test_null_removes_a_key():
+    removed = [
+        f"{key}=null"
+        for key in ("lora", "training.learning_rate", "trainer.mesh.data", "checkpoint.every")
+    ]
+    config = load_config("smollm2-lora", [*removed, "trainer.mesh.model=2"])
+    assert (config.lora, config.checkpoint, config.training.learning_rate) == (None, None, 1e-6)
+    assert config.trainer.mesh == {"model": 2}
+    assert load_config("tiny", ["model.random=null", "model.name=other"]).model.random is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["steps", "=", "3"], "^command line: expected KEY=VALUE .* found 'steps'"),
+        (["training..clip=1"], "^command line: expected KEY=VALUE"),
+        (["step=3"], r"^command line: step: unknown key. Did you mean steps\?$"),
+        (["refit.stor=null"], r"^command line: refit.stor: unknown key. Did you mean refit.store"),
+        (["steps=many"], "^command line: steps: expected a valid integer, found 'many'$"),
+        (["refit.store="], "^command line: refit.store: expected a value that is not empty"),
+        (["lora="], "^command line: lora: expected a mapping with keys from rank"),
+        (["steps=null"], "^command line: steps: this key is required"),
+        (["lora.alpha=2"], "^command line: lora.rank: this key is required"),
+        (["lora={rank: 2"], "^command line: lora:1: not valid YAML"),
+        (["steps=1", "steps=2"], "^command line: steps: already set"),
+        (["lora.rank=1", "lora={rank: 2}"], "^command line: lora: already set"),
+        (["lora={rank: 2}", "lora.rank=1"], "^command line: lora.rank: already set"),
+        (["model.name=x", "seed=1"], r"tiny.yaml:2 and command line: model: .* found both$"),
+    ],
+)
+def test_a_mistake_in_an_override_is_named(overrides, message):
+    with pytest.raises(jr.RefitError, match=message):
+        load_config("tiny", overrides)
+
+
+@pytest.mark.parametrize(
+    ("name", "near"),
+    [("tny", "tiny"), ("Tiny_MoE", "tiny-moe"), ("configs/tiny.yaml", "tiny"), ("my", "my.yaml")],
+)
+def test_an_unknown_name_suggests_the_near_one(tmp_path, monkeypatch, name, near):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my.yaml").touch()
+    with pytest.raises(jr.RefitError, match=re.escape(f"Did you mean {near}? The shipped ones")):
+        load_config(name)
+
+
+@pytest.mark.parametrize("name", ["~no such user/run.yaml", "x" * 5000, "."], ids=len)
+def test_a_path_that_cannot_be_read_is_an_error(name):
+    with pytest.raises(jr.RefitError, match="cannot read the config"):
+        load_config(name)
+
+
+def test_a_shipped_name_hides_no_file(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    Path("tiny").mkdir()  # A run's output, say.
+    assert load_config("tiny").steps == 25 and not caplog.text
+    Path("tiny.yaml").write_text(BASE)
+    assert load_config("tiny").steps == 25 and "For your own, give tiny.yaml" in caplog.text
+    Path("tiny-moe").write_text(BASE)
+    assert load_config("tiny-moe").steps == 3 and "Using the file ./tiny-moe" in caplog.text

@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
-from jaxrefit.recipes.decoder import DecoderConfig
+from jaxrefit.recipes.architecture import DecoderConfig
 from jaxrefit.recipes.layout import abstract_decoder, random_decoder, shard_batch
 from jaxrefit.recipes.pretrained import load_decoder
 from tests.recipes.llama import (

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxrefit as jr
-from jaxrefit.recipes.pretrained import load_decoder, read_architecture, read_eos_ids
+from jaxrefit.recipes.architecture import read_architecture
+from jaxrefit.recipes.pretrained import load_decoder, read_eos_ids
 from tests.recipes.llama import GRANITE, mesh_of, random_tensors, write_model
 
 QUERIES = "model.layers.1.self_attn.q_proj.weight"

@@ -99,7 +99,7 @@ def golden_trainer(tmp_path, directory):
 
 def test_the_golden_checkpoint_resumes(tmp_path):
     trainer = golden_trainer(tmp_path, shutil.copytree(GOLDEN, tmp_path / "copy"))
-    assert trainer.resume()["step"] == 1
+    assert trainer.resume() == {"step": 1, "changed": ["checkpoint.directory"]}
     assert jr.digest(jr.split_lora_params(trainer.model)) == "44f17156ae48a8aabff96ffa8eeb74d0"
 
 
