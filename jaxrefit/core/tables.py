@@ -4,13 +4,11 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import rich.table
-from rich.console import Console
-from rich.text import Text
+from rich.cells import cell_len
 
 
 class Table(NamedTuple):
-    """Cells are plain text, never markup. The first column names the row."""
+    """Cells are plain text, never markup. The first column names the row. All rows are as long."""
 
     rows: Sequence[Sequence[str]]
     header: Sequence[str] = ()
@@ -23,22 +21,22 @@ class Tabular:
         raise NotImplementedError
 
     def __str__(self) -> str:
+        # Not rich.table, which crops cells on a dumb terminal and takes seconds on a large model.
         rows, header = self._table()
-        table = rich.table.Table(box=None, show_header=False, pad_edge=False)
-        for column in range(max(map(len, (header, *rows)))):
-            table.add_column(justify="right" if column else "left")
-        for row in [header, *rows] if header else rows:
-            table.add_row(*map(Text, row))
-        console = Console(color_system=None, force_jupyter=False, width=10_000)
-        with console.capture() as capture:
-            console.print(table)
-        return capture.get().rstrip()
+        lines = [list(map(printable, row)) for row in ([header, *rows] if header else rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(_text_row(line, widths) for line in lines).rstrip()
 
     def _repr_html_(self) -> str:
         rows, header = self._table()
-        lines = [_cells("th", header)] if header else []
-        lines += [_cells("th", row[:1]) + _cells("td", row[1:]) for row in rows]
-        return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+        head = f"<thead>{_html_row(header, 'th')}</thead>" if header else ""
+        return (
+            f"<table>{head}<tbody>{''.join(_html_row(row, 'td') for row in rows)}</tbody></table>"
+        )
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        # IPython prefers a dataclass's own __repr__ to a _repr_pretty_ that it inherits.
+        return {"text/plain": str(self), "text/html": self._repr_html_()}
 
 
 def printable(text: str, *, keep: str = "") -> str:
@@ -46,5 +44,19 @@ def printable(text: str, *, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
-def _cells(tag: str, cells: Sequence[str]) -> str:
-    return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+def _text_row(row: Sequence[str], widths: Sequence[int]) -> str:
+    gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+    figures = [gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True)]
+    return "  ".join([row[0] + gaps[0], *figures])
+
+
+def _html_row(row: Sequence[str], tag: str) -> str:
+    name, *figures = map(_html_text, row)
+    cells = "".join(f"<{tag}>{figure}</{tag}>" for figure in figures)
+    return f'<tr><th style="text-align: left">{name}</th>{cells}</tr>'
+
+
+def _html_text(cell: str) -> str:
+    text = html.escape(printable(cell))
+    # Jupyter typesets what follows a dollar or a backslash as TeX, except in a code element.
+    return f"<code>{text}</code>" if "$" in text or "\\" in text else text
