@@ -8,7 +8,7 @@ CONFIG ?= configs/smollm2-grpo.yaml
 WEED ?= weed
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-pythons test-install test-oracles test-large test-long test-seaweedfs lint reference bench bench-shares bench-soak
+.PHONY: setup demo test test-pythons test-install test-oracles test-large test-long test-seaweedfs lint notebooks reference bench bench-shares bench-soak
 
 setup: $(VENV)/.installed
 
@@ -65,6 +65,9 @@ lint: setup
 reference: setup
 	$(BIN)/python -m tools.reference
 	$(BIN)/python -m tools.surface
+
+notebooks: setup
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.refit $(ARGS)
