@@ -10,7 +10,7 @@ from jaxrefit.checkpoint.loading import load_checkpoint
 from jaxrefit.checkpoint.saving import Save
 from jaxrefit.checkpoint.strictness import StrictHandling
 from jaxrefit.core.errors import InputError, StoreError, check_count
-from jaxrefit.core.local import local_path
+from jaxrefit.core.local import local_path, reporting
 
 _STEP = "0|[1-9][0-9]*"
 
@@ -20,6 +20,10 @@ class Checkpointer:
 
     Every call first waits for the save in progress, and raises its failure, once. On several
     processes, all make the same calls.
+
+    Args:
+        dir: A directory on a local or mounted file system. The first save makes it.
+        keep: None keeps every step.
     """
 
     def __init__(self, dir: str | os.PathLike[str], *, keep: int | None = None) -> None:
@@ -34,10 +38,11 @@ class Checkpointer:
     def save(self, step: int, state: Any, *, overwrite: bool = False) -> None:
         """Starts a save, and returns once ``state`` may be donated or changed.
 
-        Older steps are deleted only after this one is durable.
+        Older steps are deleted only after this one is durable. To replace a step that exists takes
+        ``overwrite``.
         """
         self.wait()
-        with processes.agreed(), directory.reporting(self.directory):
+        with processes.agreed(), reporting(self.directory):
             if self._closed:
                 raise InputError("This Checkpointer is closed. Make a new one to save again.")
             step = _checked_step(step)

@@ -5,6 +5,7 @@ import reprlib
 from dataclasses import dataclass
 
 from jaxrefit.checkpoint import directory, manifest, reading, values
+from jaxrefit.core.progress import progress
 from jaxrefit.core.tables import Table, Tabular
 
 
@@ -25,6 +26,10 @@ class Contents(Tabular):
     """What a checkpoint holds. JSON can hold ``dataclasses.asdict`` of it.
 
     Attributes:
+        path: The directory that was read.
+        format: ``jaxrefit.checkpoint/1``.
+        arrays: For each, its ``key``, ``shape``, ``dtype``, ``nbytes`` and ``digest``, and as
+            ``aliases`` the other keys of a tied leaf.
         values: The ``repr`` of each plain value, shortened if it is long.
         objects: For each ``ShardedObject``, the number of processes that saved it.
         nbytes: The size of all the arrays, before compression.
@@ -72,7 +77,8 @@ def list_checkpoint(path: str | os.PathLike[str]) -> Contents:
 def verify_checkpoint(path: str | os.PathLike[str]) -> Contents:
     """Checks every array against its digest, on the host and a batch at a time, and lists them."""
     source = directory.locate(path)
-    for _ in reading.verified(source, manifest.read(source).arrays):
+    entries = manifest.read(source).arrays
+    for _ in zip(progress(entries, "verifying"), reading.verified(source, entries), strict=True):
         pass
     return list_checkpoint(path)
 

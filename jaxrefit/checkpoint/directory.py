@@ -4,19 +4,17 @@ Beside a checkpoint ``name`` there may be ``.name.old``, the one being replaced,
 while ``name`` is absent or empty, and ``.name.tmp-*``, the scratch of a save or a deletion.
 """
 
-import contextlib
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxrefit.checkpoint.manifest import FILE
 from jaxrefit.checkpoint.storage import ORBAX_NAMES
-from jaxrefit.core.errors import InputError, RefitError, StoreError
-from jaxrefit.core.local import local_path
+from jaxrefit.core.errors import InputError
+from jaxrefit.core.local import local_path, reporting
 from jaxrefit.core.staging import Staging, clear_if_abandoned, flush, link_or_copy, write_durably
 
 _SCRATCH = re.compile(r"\.(.+)\.tmp-[0-9a-f]{12}", re.DOTALL)
@@ -141,16 +139,6 @@ def _remove(path: Path, checkpoints: list[Path]) -> None:
             flush(path.parent)
     finally:
         scratch.discard()
-
-
-@contextlib.contextmanager
-def reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except RefitError:
-        raise
-    except OSError as error:
-        raise StoreError(f"{path}: {error}.") from error
 
 
 def _is_vacant(path: Path) -> bool:

@@ -11,11 +11,13 @@ import jax
 import numpy as np
 
 from jaxrefit.checkpoint import arrays
+from jaxrefit.checkpoint.boxes import Box, copy_bits, overlap, slices
 from jaxrefit.checkpoint.hf_names import Names, Piece, check_used, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import can_cast, converted, same_bits, ties_of
 from jaxrefit.checkpoint.messages import listed, one_sided
 from jaxrefit.core import hf_directory
-from jaxrefit.core.errors import InputError, MismatchError
+from jaxrefit.core.errors import InputError, MismatchError, check_flag
+from jaxrefit.core.json_objects import read_json
 from jaxrefit.core.local import local_path
 from jaxrefit.core.paths import format_path
 from jaxrefit.core.progress import progress
@@ -44,6 +46,7 @@ def load_hf(
     time, and each process reads only what its own devices need.
 
     Args:
+        directory: It holds ``model.safetensors``, or shards and their index.
         target: A pytree, an ``nnx.State`` or a module, of arrays or ``jax.ShapeDtypeStruct``s,
             which give the shardings. It is not changed. None gives a dict of every tensor by name.
         names: A function or a mapping from a leaf's dotted path to a tensor's name, an
@@ -54,12 +57,13 @@ def load_hf(
             the other way round. The default follows ``tie_word_embeddings`` in ``config.json``.
         ignore: Regular expressions, searched in the names of tensors that may go unused.
     """
+    cast = check_flag("cast", cast)
     target = list_hf(directory) if target is None else target
     flat = flatten(clone_modules(target))
     check_used(names, flat.paths)
     with hf_directory.Reader(local_path(directory)) as files:
         config = files.directory / hf_directory.CONFIG
-        settings = hf_directory.read_json(config) if tied is None and config.exists() else None
+        settings = read_json(config) if tied is None and config.exists() else None
         plan = _Plan(files, ties_of(tied, settings), _patterns(ignore))
         jobs = []
         for leaf, paths in zip(flat.leaves, flat.paths, strict=True):
@@ -70,7 +74,7 @@ def load_hf(
             pieces = plan.add(label, leaf, [way for way in ways if way], cast)
             jobs.append((leaf, pieces, arrays.placement_of(leaf, label)))
         plan.check()
-        return flat.rebuild([plan.load(*job) for job in progress(jobs, "Loading")])
+        return flat.rebuild([plan.load(*job) for job in progress(jobs, "loading")])
 
 
 class _Plan:
@@ -81,7 +85,7 @@ class _Plan:
     ) -> None:
         self.files, self.ignore = files, ignore
         self.twins = {**ties, **{kept: left_out for left_out, kept in ties.items()}}
-        self.boxes: dict[str, set[arrays.Box]] = defaultdict(set)
+        self.boxes: dict[str, set[Box]] = defaultdict(set)
         self.copies: set[tuple[str, str]] = set()  # A tensor that is read, and one tied to it.
         self.absent: set[str] = set()
         self.problems: dict[str, str] = {}
@@ -139,7 +143,7 @@ class _Plan:
                     "Untie them (tie_word_embeddings, or the target) to load both."
                 )
 
-    def _check_shape(self, name: str, boxes: list[arrays.Box], info: TensorInfo) -> None:
+    def _check_shape(self, name: str, boxes: list[Box], info: TensorInfo) -> None:
         shape = extent(boxes)
         fits = all(len(box) == len(info.shape) for box in boxes) and all(
             np.less_equal(shape, info.shape)
@@ -156,13 +160,13 @@ class _Plan:
         @functools.lru_cache(maxsize=1)  # A reshape may copy, and every shard would repeat that.
         def values(piece: Piece) -> np.ndarray:
             tensor = self.files.view(self.stored(piece.name) or piece.name)
-            return piece.to_leaf(tensor[arrays.slices(piece.in_tensor)])
+            return piece.to_leaf(tensor[slices(piece.in_tensor)])
 
-        def fill(box: arrays.Box, shard: np.ndarray) -> None:
+        def fill(box: Box, shard: np.ndarray) -> None:
             for piece in pieces:
-                if shared := arrays.overlap(piece.in_leaf, box):
+                if shared := overlap(piece.in_leaf, box):
                     part = converted(values(piece)[shared[0]], shard.dtype, piece.name)
-                    arrays.copy_bits(shard[shared[1]], part)
+                    copy_bits(shard[shared[1]], part)
 
         return arrays.assemble(leaf.shape, np.dtype(leaf.dtype), placement, fill)
 

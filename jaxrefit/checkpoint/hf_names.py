@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrefit.checkpoint.arrays import Box, whole
+from jaxrefit.checkpoint.boxes import Box, whole
 from jaxrefit.checkpoint.messages import one_sided
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError

@@ -12,10 +12,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrefit.checkpoint import arrays, processes
+from jaxrefit.checkpoint.boxes import copy_bits, slices
 from jaxrefit.checkpoint.hf_names import Names, Piece, check_used, extent, pieces_of, tiling_problem
 from jaxrefit.checkpoint.hf_values import HEAD, can_cast, converted, same_bits, ties_of
 from jaxrefit.core import hf_directory
-from jaxrefit.core.errors import InputError
+from jaxrefit.core.errors import InputError, check_flag
 from jaxrefit.core.local import local_path
 from jaxrefit.core.paths import format_path, is_quantization_state
 from jaxrefit.core.safetensors_io import TensorInfo, checked_info
@@ -36,6 +37,7 @@ def save_hf(
     """Writes weights as a Hugging Face directory, with one leaf on the host at a time.
 
     Args:
+        directory: It is made if need be.
         weights: A pytree, an ``nnx.State`` or a module. A variable that a module shares is written
             once, and not as ``lm_head.weight`` if it has another name.
         names: As in ``load_hf``. None leaves a leaf out.
@@ -58,7 +60,7 @@ def save_hf(
         tensors.infos,
         config=config,
         max_shard_bytes=max_shard_bytes,
-        overwrite=overwrite,
+        overwrite=check_flag("overwrite", overwrite),
     )
     if any(map(arrays.spans_processes, tensors.leaves)):
         _write_together(write, tensors)
@@ -138,15 +140,15 @@ class _Tensors:
                 self.held[number] = (
                     gather(number) if gather else processes.whole_array(self.leaves[number])
                 )
-            part = converted(self.held[number][arrays.slices(piece.in_leaf)], tensor.dtype, name)
-            arrays.copy_bits(tensor[arrays.slices(piece.in_tensor)], piece.to_tensor(part))
+            part = converted(self.held[number][slices(piece.in_leaf)], tensor.dtype, name)
+            copy_bits(tensor[slices(piece.in_tensor)], piece.to_tensor(part))
         return tensor
 
 
 def _stored_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     if dtype is None:
         return None
-    with contextlib.suppress(TypeError):
+    with contextlib.suppress(TypeError, ValueError):
         if can_cast(np.dtype(dtype)):
             return np.dtype(dtype)
     raise InputError(f"dtype: expected a float type of 16 bits or more, found {dtype!r}.")

@@ -25,11 +25,10 @@ def key_of(path: Path) -> str:
 
 def path_of(key: str) -> Path:
     """The inverse of ``key_of``."""
-    if key == ROOT:
-        return ()
     try:
-        if (parts := _PART.findall(key)) and ".".join(parts) == key:
-            return tuple(json.loads(part) if part.startswith('"') else part for part in parts)
-    except (TypeError, ValueError):
+        if isinstance(key, str) and (parts := _PART.findall(key)) and ".".join(parts) == key:
+            names = (json.loads(part) if part.startswith('"') else part for part in parts)
+            return () if key == ROOT else tuple(names)
+    except ValueError:
         pass
     raise InputError(f"""key: expected a dotted path such as 'a.0."b.c"', found {key!r}.""")

@@ -33,6 +33,7 @@ def load_checkpoint(
     """Returns the saved state, with every array checked against its digest.
 
     Args:
+        path: One checkpoint's directory, such as a step of a ``Checkpointer``.
         target: A state like the saved one, of arrays or ``jax.ShapeDtypeStruct``s, which gives the
             result its structure and its shardings, on any mesh. It is not changed: modules come
             back as new modules. Without one, the result is dicts, lists and tuples, with its arrays

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxrefit.checkpoint.arrays import ARRAYS
 from jaxrefit.checkpoint.keys import path_of
-from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.errors import InputError, check_count, check_flag
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +15,7 @@ class ShardedTensor:
     """An array that is stored under another key, as a slice of a stack, or with another shape.
 
     Attributes:
+        data: The array, or in a target a ``jax.ShapeDtypeStruct``.
         key: A printed path. The default is the leaf's own.
         stack: ``(i, n)`` makes the leaf slice ``i`` of ``n`` along a new axis of the array under
             ``key``, so that unrolled and scanned layers read each other's checkpoints.
@@ -31,8 +32,9 @@ class ShardedTensor:
 
     def __post_init__(self) -> None:
         _check(self, holds_array=True)
+        check_flag(f"{_name(self)}: allow_shape_mismatch", self.allow_shape_mismatch)
         if self.stack is None:
-            if self.stack_axis != 0:
+            if not isinstance(self.stack_axis, Integral) or self.stack_axis != 0:
                 raise InputError(f"{_name(self)}: stack_axis means nothing without stack=(i, n).")
             return
         if not isinstance(self.stack, tuple | list) or len(self.stack) != 2:
@@ -55,8 +57,10 @@ class ShardedTensorFactory:
     Both functions run with Auto mesh axes, so they need no sharding annotations.
 
     Attributes:
+        data: The array, or in a target a ``jax.ShapeDtypeStruct``.
         build_fn: Splits the array into a pytree of arrays. On load it runs abstractly.
         merge_fn: Joins that pytree into the array again.
+        key: A printed path. The default is the leaf's own.
     """
 
     data: Any
@@ -76,7 +80,12 @@ class ShardedTensorFactory:
 
 @dataclass(frozen=True, eq=False)
 class ShardedObject:
-    """A small pytree of which each process has its own, such as a data iterator's position."""
+    """A small pytree of which each process has its own, such as a data iterator's position.
+
+    Attributes:
+        data: Plain values and this process's own arrays. They are stored in the manifest.
+        key: A printed path. The default is the leaf's own.
+    """
 
     data: Any
     _: KW_ONLY
@@ -93,6 +102,7 @@ class LocalNonpersistentObject:
     obj: Any
 
     def unwrap(self) -> Any:
+        """Returns ``obj``."""
         return self.obj
 
 

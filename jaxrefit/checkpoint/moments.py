@@ -22,6 +22,7 @@ def mark_like(
 
     Args:
         opt_state: An Optax state or an ``nnx.Optimizer``. It is not changed.
+        params: The weights that it was made for, with their markers.
         prefix: Where ``opt_state`` is in the saved state. An explicit key becomes
             ``{prefix}.{subtree path}.{key}``.
         root: Where ``params`` is in the saved state. It is cut from the start of explicit keys,

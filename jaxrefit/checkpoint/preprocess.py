@@ -14,6 +14,7 @@ from jaxrefit.checkpoint.items import Item, Items, Kind, Parts
 from jaxrefit.checkpoint.markers import ShardedTensor
 from jaxrefit.checkpoint.outline import DROP, Outline
 from jaxrefit.checkpoint.validation import common_of, validate
+from jaxrefit.core.errors import check_flag
 
 
 def save_preprocess(
@@ -27,6 +28,7 @@ def save_preprocess(
     elements, marked or not, and the ``ShardedObject``s. ``common`` has the rest.
 
     Args:
+        sharded_state_dict: A state, as for ``save_checkpoint``. It is not changed.
         validate_access_integrity: Whether to make the checks of a save, on all processes.
         preprocess_common_before_consistancy_check: Given a copy of ``common``, returns what of it
             should be equal on all processes. It changes nothing that is returned or stored.
@@ -35,7 +37,7 @@ def save_preprocess(
     >>> save_preprocess({"pair": [np.ones(2), 3], "name": "run"})
     ({'pair': [array([1., 1.]), None]}, {'pair': [None, 3], 'name': 'run'})
     """
-    if validate_access_integrity:
+    if check_flag("validate_access_integrity", validate_access_integrity):
         with processes.agreed():
             items = Items(sharded_state_dict, abstract=False)
         validate(items, preprocess_common_before_consistancy_check)

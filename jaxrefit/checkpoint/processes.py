@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from jaxrefit.checkpoint import arrays
+from jaxrefit.checkpoint.boxes import Box, box_of, copy_bits, slices
 from jaxrefit.core import errors
 
 _FIRST_ROUND = 256  # Bytes. Most messages fit, and so cost one collective of one compiled shape.
@@ -36,10 +37,10 @@ def whole_array(array: Any) -> np.ndarray:
     """
     if not arrays.spans_processes(array) or array.is_fully_replicated:
         return arrays.to_host(array)
-    holders: dict[arrays.Box, set[int]] = {}
+    holders: dict[Box, set[int]] = {}
     for device, index in array.sharding.devices_indices_map(array.shape).items():
-        holders.setdefault(arrays.box_of(index, array.shape), set()).add(device.process_index)
-    duties: list[list[arrays.Box]] = [[] for _ in range(jax.process_count())]
+        holders.setdefault(box_of(index, array.shape), set()).add(device.process_index)
+    duties: list[list[Box]] = [[] for _ in range(jax.process_count())]
     for box, indices in holders.items():
         duties[min(sorted(indices), key=lambda index: len(duties[index]))].append(box)
     shape, shards = array.sharding.shard_shape(array.shape), arrays.shards_of(array)
@@ -49,7 +50,7 @@ def whole_array(array: Any) -> np.ndarray:
     for boxes, row in zip(duties, _gather(own, size * max(map(len, duties))), strict=True):
         for number, box in enumerate(boxes):
             shard = np.frombuffer(row, array.dtype, math.prod(shape), number * size)
-            arrays.copy_bits(result[arrays.slices(box)], shard.reshape(shape))
+            copy_bits(result[slices(box)], shard.reshape(shape))
     return result
 
 

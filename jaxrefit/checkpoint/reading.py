@@ -11,11 +11,13 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxrefit.checkpoint import arrays, processes, storage, sums
-from jaxrefit.checkpoint.arrays import Box, Placement
+from jaxrefit.checkpoint.arrays import Placement
+from jaxrefit.checkpoint.boxes import Box, copy_bits, overlap, slices, whole
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.checkpoint.messages import listed
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import CorruptError
+from jaxrefit.core.progress import progress
 
 _BATCH_BYTES = 2**29  # How much the host reads at once, unless one array is larger.
 
@@ -51,15 +53,21 @@ class Reading:
 
     def read(self) -> None:
         """This process's own work, which needs no other."""
+        for _ in zip(progress(self._requests, "loading"), self._arrays_read(), strict=True):
+            pass
+
+    def _arrays_read(self) -> Iterator[None]:
+        """Does the work, and yields after each array."""
         entries = {key: self._entries[key] for key in self._requests}
-        whole = {key: entry for key, entry in entries.items() if key not in self._shared}
-        for key, values in verified(self._path, whole):
+        unshared = {key: entry for key, entry in entries.items() if key not in self._shared}
+        for key, values in verified(self._path, unshared):
             for request in self._requests[key]:
                 self._results[request] = (
                     _adopted(values, request.placement)
                     if self._is_wanted_as_it_is(key)
                     else _cut(values, request, entries[key].key_shape)
                 )
+            yield
 
         holders = {k: arrays.holders(s, entries[k].raw_shape) for k, s in self._shared.items()}
         counts = {key: {box: len(on) for box, on in held.items()} for key, held in holders.items()}
@@ -71,6 +79,7 @@ class Reading:
                 self._results[request] = arrays.from_shards(
                     entry.raw_shape, entry.raw_dtype, request.placement, typed.__getitem__
                 )
+                yield
 
     def results(self, *, together: bool) -> dict[Request, Any]:
         """The arrays, once those that span processes have been verified by all ``together``."""
@@ -104,7 +113,7 @@ def verified(path: Path, entries: Mapping[str, Entry]) -> Iterator[tuple[str, np
     wanted = {}
     for key, entry in entries.items():
         if entry.nbytes:
-            wanted[key] = entry, [arrays.whole(entry.raw_shape)]
+            wanted[key] = entry, [whole(entry.raw_shape)]
         else:
             yield key, np.zeros(entry.raw_shape, entry.raw_dtype)
     for batch in _batches(wanted):
@@ -119,8 +128,8 @@ def _cut(values: np.ndarray, request: Request, key_shape: Shape) -> Any:
         values = np.moveaxis(values, request.axis, 0)[request.index, ...]
 
     def fill(box: Box, shard: np.ndarray) -> None:
-        if shared := arrays.overlap(arrays.whole(values.shape), box):
-            arrays.copy_bits(shard[shared[1]], values[shared[0]])
+        if shared := overlap(whole(values.shape), box):
+            copy_bits(shard[shared[1]], values[shared[0]])
 
     return arrays.assemble(request.shape + key_shape, values.dtype, request.placement, fill)
 
@@ -128,7 +137,7 @@ def _cut(values: np.ndarray, request: Request, key_shape: Shape) -> Any:
 def _adopted(values: np.ndarray, placement: Placement) -> Any:
     """An array that may keep the memory of ``values``, and so needs no copy on CPU."""
     return arrays.from_shards(
-        values.shape, values.dtype, placement, lambda box: values[arrays.slices(box)]
+        values.shape, values.dtype, placement, lambda box: values[slices(box)]
     )
 
 

@@ -1,6 +1,7 @@
 """Saves a checkpoint, which is whole or absent whatever happens."""
 
 import contextlib
+import itertools
 import logging
 import os
 import threading
@@ -11,8 +12,9 @@ from typing import Any
 import jax
 
 from jaxrefit.checkpoint import directory, processes, snapshot, storage
-from jaxrefit.core.errors import InputError, StoreError
-from jaxrefit.core.local import local_path
+from jaxrefit.core.errors import InputError, StoreError, check_flag
+from jaxrefit.core.local import local_path, reporting
+from jaxrefit.core.progress import progress
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +24,15 @@ _exit_hook = threading.Event()
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: Any, *, overwrite: bool = False) -> None:
-    """Saves a state as the directory ``path``, and returns once it is durable.
+    """Saves a state as a checkpoint, and returns once it is durable.
 
-    ``state`` is a pytree of arrays, plain values, markers, NNX modules and optimizers. A save that
-    fails or is killed leaves an earlier checkpoint at ``path`` as it was. On several processes,
-    all make this call, with a path that they share.
+    A save that fails or is killed leaves an earlier checkpoint at ``path`` as it was.
+
+    Args:
+        path: A directory on a local or mounted file system. On several processes, all make this
+            call, with a path that they share.
+        state: A pytree of arrays, plain values, markers, NNX modules and optimizers.
+        overwrite: Allows replacing the checkpoint that is there. Other files in it stay.
     """
     Save(local_path(path), state, overwrite=overwrite, detach=False).wait()
 
@@ -46,15 +52,16 @@ class Save:
         detach: bool,
         after: Callable[[], None] = lambda: None,
     ) -> None:
-        self._path, self._overwrite, self._after = path, overwrite, after
+        self._path, self._after = path, after
         self._scratch: directory.Scratch | None = None
         self._error: BaseException | None = None
         if differing := processes.differing({"path": str(path)}):
             raise InputError(f"Expected one path on every process, found {differing['path']}.")
-        with processes.agreed(), directory.reporting(path):
+        with processes.agreed(), reporting(path):
+            self._overwrite = check_flag("overwrite", overwrite)
             storage.check_path(path)
             if jax.process_index() == 0:
-                directory.check_free(path, overwrite)
+                directory.check_free(path, self._overwrite)
         taken = snapshot.take(state, detach=detach)
         try:
             content = self._make_scratch()
@@ -73,7 +80,8 @@ class Save:
     def wait(self) -> None:
         """Returns once the checkpoint is in place, or raises any process's failure."""
         # The others would wait in Orbax for a process that has failed, so all ask as they wait.
-        while True:
+        # Orbax tells nothing of how far it is, so the bar shows only the time that has passed.
+        for _ in progress(itertools.count(), "saving"):
             self._thread.join(_POLL_SECONDS)
             reports = processes.exchange([not self._thread.is_alive(), self._error is not None])
             done, failed = zip(*reports, strict=True)
@@ -92,7 +100,7 @@ class Save:
         return self not in _unfinished
 
     def _make_scratch(self) -> Path:
-        with processes.agreed(), directory.reporting(self._path):
+        with processes.agreed(), reporting(self._path):
             if jax.process_index() == 0:
                 directory.sweep(self._path.parent, self._path.name)
                 self._scratch = directory.Scratch(self._path)

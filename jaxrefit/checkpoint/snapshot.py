@@ -9,11 +9,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrefit.checkpoint import arrays, processes, sums, values
-from jaxrefit.checkpoint.arrays import Box, Placement
+from jaxrefit.checkpoint.arrays import Placement
+from jaxrefit.checkpoint.boxes import Box, box_of, copy_bits, whole
 from jaxrefit.checkpoint.items import Item, Items, Kind
 from jaxrefit.checkpoint.manifest import Entry, Manifest
 from jaxrefit.checkpoint.validation import encoded, validate
 from jaxrefit.core import bits
+from jaxrefit.core.progress import progress
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ def _storable(group: list[Item], entry: Entry, detach: bool) -> Any:
         if stack:
             box, out = box[: stack.axis] + box[stack.axis + 1 :], np.moveaxis(out, stack.axis, 0)
         for index, held in enumerate(shards):
-            arrays.copy_bits(out[index, ...] if stack else out, words(arrays.host_view(held[box])))
+            copy_bits(out[index, ...] if stack else out, words(arrays.host_view(held[box])))
 
     return arrays.assemble(entry.raw_shape, entry.stored_dtype, Placement(sharding), fill)
 
@@ -138,10 +140,13 @@ def _own_shards(stored: dict[str, Any]) -> dict[str, dict[Box, np.ndarray]]:
     own: dict[str, dict[Box, Any]] = {}
     for key, array in stored.items():
         if isinstance(array, np.ndarray):
-            own[key] = {arrays.whole(array.shape): array} if jax.process_index() == 0 else {}
+            own[key] = {whole(array.shape): array} if jax.process_index() == 0 else {}
             continue
         shards = [shard for shard in array.addressable_shards if shard.replica_id == 0]
-        own[key] = {arrays.box_of(shard.index, array.shape): shard.data for shard in shards}
+        own[key] = {box_of(shard.index, array.shape): shard.data for shard in shards}
         for shard in shards:
             shard.data.copy_to_host_async()
-    return {key: {box: np.asarray(x) for box, x in held.items()} for key, held in own.items()}
+    return {
+        key: {box: np.asarray(x) for box, x in held.items()}
+        for key, held in progress(own.items(), "copying to the host")
+    }

@@ -16,7 +16,8 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from jaxrefit.checkpoint.arrays import Box, own_settings, slices
+from jaxrefit.checkpoint.arrays import own_settings
+from jaxrefit.checkpoint.boxes import Box, slices
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
 from jaxrefit.core.sharding import host_zeros

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jaxrefit.checkpoint.arrays import Box
+from jaxrefit.checkpoint.boxes import Box
 from jaxrefit.core import bits
 
 MODULUS = 2**64

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxrefit.checkpoint import arrays, processes, sums, values
+from jaxrefit.checkpoint.boxes import whole
 from jaxrefit.checkpoint.items import Item, Items, Kind
 from jaxrefit.checkpoint.keys import key_of
 from jaxrefit.checkpoint.messages import listed
@@ -111,7 +112,7 @@ def _compare(groups: dict[str, list[Item]]) -> None:
                 where = "in the process" if local else "across processes"
                 schema[key] = f"{first.data.dtype}{list(first.stored_shape)} {where}"
                 digests[key] = [
-                    sums.box_sum(arrays.whole(host.shape), host)
+                    sums.box_sum(whole(host.shape), host)
                     for host in (arrays.to_host(arrays.raw(array)) for array in local)
                 ]
     if differing := processes.differing(schema):

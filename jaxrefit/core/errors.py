@@ -1,7 +1,8 @@
-"""The errors that jaxrefit raises."""
+"""The errors that jaxrefit raises, and the checks of plain options that raise them."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -44,11 +45,38 @@ class PartialWriteError(RefitError):
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     """Refuses a ``value`` that is not one of ``choices``."""
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name}: expected one of {list(choices)}, found {value!r}.")
+        raise InputError(f"{name}: expected one of {list(choices)}, found {shown(value)}.")
 
 
-def check_count(name: str, value: object, minimum: int) -> int:
-    """Returns ``value`` if it is an integer of at least ``minimum``."""
+def check_count(name: str, value: object, minimum: int, maximum: int | None = None) -> int:
+    """Returns ``value`` if it is an integer of at least ``minimum``, and at most ``maximum``."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
-        raise InputError(f"{name}: expected an integer of at least {minimum}, found {value!r}.")
+        raise InputError(
+            f"{name}: expected an integer of at least {minimum}, found {shown(value)}."
+        )
+    if maximum is not None and int(value) > maximum:
+        raise InputError(f"{name}: expected at most {maximum}, found {shown(value)}.")
     return int(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Returns a bool, 0, 1 or None as a bool. Text is refused, since ``"false"`` would be true."""
+    plain = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(plain, int | None) or plain not in (None, 0, 1):
+        raise InputError(f"{name}: expected true or false, found {shown(value)}.")
+    return bool(plain)
+
+
+def is_finite(value: Any) -> bool:
+    """True for a number that a float can hold, other than a bool, NaN or an infinity."""
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:
+        return False
+
+
+def shown(value: object) -> str:
+    """A value, short enough for a message. Python refuses to print the longest integers at all."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"{'a negative' if value < 0 else 'an'} integer of {value.bit_length()} bits"
+    return f"{value!r:.200}"

@@ -13,6 +13,9 @@ import numpy as np
 
 from jaxrefit.core import safetensors_io
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError, check_count
+from jaxrefit.core.json_objects import read_json
+from jaxrefit.core.local import reporting
+from jaxrefit.core.progress import progress
 from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.core.staging import Staging, clear_if_abandoned, flush, link_or_copy, write_durably
 
@@ -70,16 +73,6 @@ class Reader:
         self.close()
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, RecursionError, ValueError) as error:
-        raise CorruptError(f"{file}: cannot read it as JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise CorruptError(f"{file}: expected a JSON object, found {type(content).__name__}.")
-    return content
-
-
 def write(
     directory: str | os.PathLike[str],
     tensors: Mapping[str, Any],
@@ -99,7 +92,7 @@ def write(
     infos = {name: safetensors_io.checked_info(name, tensor) for name, tensor in tensors.items()}
     shards = _shards(infos, check_count("max_shard_bytes", max_shard_bytes, 1))
     others = {} if config is None else {CONFIG: _config_bytes(config)}
-    try:
+    with reporting(directory):
         others |= {file.name: file.read_bytes() for file in copies}
         directory.mkdir(parents=True, exist_ok=True)
         old = _weight_files(directory)
@@ -108,9 +101,7 @@ def write(
         _sweep(directory)
         staging = Staging(directory / f".saving-{uuid.uuid4().hex[:12]}")
         try:
-            for file, shard in shards.items():
-                source = fetch or tensors.__getitem__
-                safetensors_io.write(staging.directory / file, shard, {"format": "pt"}, source)
+            _write_shards(staging.directory, shards, fetch or tensors.__getitem__)
             for file, data in others.items():
                 write_durably(staging.directory / file, data)
             _move_weights(staging.directory, shards, collides=not old.isdisjoint(shards))
@@ -125,10 +116,6 @@ def write(
             if staging.directory.name not in _listed(directory):
                 staging.discard()
         _sweep(directory)
-    except RefitError:
-        raise
-    except OSError as error:
-        raise StoreError(f"{directory}: cannot write there: {error}.") from error
 
 
 def _check_free(directory: Path, weights: Collection[str], others: Mapping[str, bytes]) -> None:
@@ -142,6 +129,19 @@ def _check_free(directory: Path, weights: Collection[str], others: Mapping[str, 
             raise InputError(
                 f"{file} exists, with other content. Pass overwrite=True to replace it."
             )
+
+
+def _write_shards(directory: Path, shards: _Shards, fetch: Callable[[str], Any]) -> None:
+    """With one bar for all the files, which moves as each tensor is fetched."""
+    steps = (None for _ in progress(range(sum(map(len, shards.values()))), "saving"))
+
+    def counted(name: str) -> Any:
+        next(steps)
+        return fetch(name)
+
+    with contextlib.closing(steps):
+        for file, shard in shards.items():
+            safetensors_io.write(directory / file, shard, {"format": "pt"}, counted)
 
 
 def _move_weights(staging: Path, shards: _Shards, *, collides: bool) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxrefit.core.bits import DTYPES, Shape, host_words
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
+from jaxrefit.core.json_objects import parse_object
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library refuses more.
 _METADATA = "__metadata__"
@@ -68,7 +69,7 @@ class Reader:
             raise StoreError(f"{path}: cannot read it: {error.strerror}.") from error
         try:
             self._parse()
-        except (LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+        except (LookupError, OSError, TypeError, ValueError) as error:
             self.close()
             reason = f"{error} is absent" if isinstance(error, KeyError) else error
             raise CorruptError(
@@ -80,9 +81,7 @@ class Reader:
         length = int.from_bytes(self._file.read(8), "little")
         if not 2 <= length <= min(size - 8, MAX_HEADER_BYTES):
             raise ValueError(f"it has {size} bytes, and claims a header of {length}")
-        header = json.loads(self._file.read(length).decode(), object_pairs_hook=_unique)
-        if not isinstance(header, dict):
-            raise ValueError("its header is not a JSON object")
+        header = parse_object(self._file.read(length).decode())
         self.metadata: dict[str, str] = header.pop(_METADATA, None) or {}
         if not _is_text(self.metadata):
             raise ValueError("its metadata holds more than strings")
@@ -226,13 +225,6 @@ def _described(name: str, entry: Any) -> TensorInfo:
     ):
         raise ValueError(f"{name}: expected a shape, found {shape!r}")
     return checked_info(name, TensorInfo(tuple(shape), _DTYPES[code]))
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("its header repeats a name")
-    return found
 
 
 def _is_text(mapping: Any) -> bool:

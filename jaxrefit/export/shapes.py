@@ -126,7 +126,11 @@ def pad(pattern: Patterns, size: int, *, axis: int, block: int | None = None) ->
 
 
 def fuse(parts: Sequence[str], into: str, *, axis: int) -> Transform:
-    """Joins leaves along ``axis``, in the order of ``parts``: those whose stars have one text."""
+    """Joins leaves along ``axis``, in the order of ``parts``, into one that is named ``into``.
+
+    With stars, the parts whose stars have the same text make one leaf: ``fuse(["*.q", "*.k"],
+    "*.qk", axis=0)`` joins ``0.q`` and ``0.k`` into ``0.qk``.
+    """
     sources, axis = patterns_of(parts, "fuse"), _integer("fuse: axis", axis)
     if len({source.text for source in sources}) < max(len(sources), 2):
         raise InputError(f"fuse: expected a list of two or more different names, found {parts!r}.")

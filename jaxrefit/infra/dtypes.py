@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxrefit.core.errors import InputError
+from jaxrefit.core.errors import InputError, check_flag
 
 
 def canonicalize_dtype(
@@ -19,6 +19,7 @@ def canonicalize_dtype(
     >>> canonicalize_dtype(jnp.ones(2, jnp.bfloat16), None, 1.0)
     dtype(bfloat16)
     """
+    inexact = check_flag("inexact", inexact)
     given = [arg for arg in args if arg is not None]
     if dtype is None and not given:
         raise InputError("canonicalize_dtype: expected an array or a dtype, found neither.")

@@ -7,6 +7,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.meshes import mesh_axes
 
 Axes = str | tuple[str, ...] | None
 
@@ -16,23 +17,33 @@ class PartitionAxis:
     """For each axis of an activation, the mesh axes that split it.
 
     A mesh need not have them all, so the defaults serve any mesh that uses these names.
+
+    Attributes:
+        batch_axis: Splits the samples. Each field is a mesh axis's name, a tuple of them, or None.
+        sequence_axis: Splits the positions.
+        hidden_state_axis: Splits the features.
+        generation_query_sequence_axis: Stands in for ``sequence_axis`` when there is one position.
     """
 
     batch_axis: Axes = ("fsdp", "dp")
     sequence_axis: Axes = "sp"
     hidden_state_axis: Axes = "tp"
-    generation_query_sequence_axis: Axes = None  # The sequence axis while it has length 1.
+    generation_query_sequence_axis: Axes = None
 
     def __post_init__(self) -> None:
         for name, axes in dataclasses.asdict(self).items():
             if isinstance(axes, list):  # As read from YAML or JSON.
                 object.__setattr__(self, name, axes := tuple(axes))
-            if not all(isinstance(axis, str) for axis in _names(axes)):
+            if not all(isinstance(axis, str) for axis in mesh_axes(axes)):
                 raise InputError(
                     f"{name}: expected a mesh axis name, a tuple of them or None, found {axes!r}."
                 )
         for sequence in (self.sequence_axis, self.generation_query_sequence_axis):
-            used = [*_names(self.batch_axis), *_names(sequence), *_names(self.hidden_state_axis)]
+            used = [
+                *mesh_axes(self.batch_axis),
+                *mesh_axes(sequence),
+                *mesh_axes(self.hidden_state_axis),
+            ]
             if len(set(used)) < len(used):
                 raise InputError(
                     f"PartitionAxis: expected each mesh axis once, found {used}. "
@@ -63,14 +74,14 @@ def control_mlp_sharding(x: jax.Array, partition_axis: PartitionAxis) -> jax.Arr
     mesh = _mesh_of(x)
     if mesh.empty or mesh.are_all_axes_manual:
         return x
-    named = {axis for axes in dataclasses.astuple(partition_axis) for axis in _names(axes)}
+    named = {axis for axes in dataclasses.astuple(partition_axis) for axis in mesh_axes(axes)}
     if named and named.isdisjoint(mesh.axis_names):
         raise InputError(
             f"partition_axis: expected some of the mesh's axes {mesh.axis_names}, found "
             f"{sorted(named)}. Name them, as in PartitionAxis(batch_axis={mesh.axis_names[0]!r})."
         )
     sizes = {axis: size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes}
-    spec = [_dividing(_names(axes), n, sizes) for axes, n in zip(wanted, x.shape, strict=True)]
+    spec = [_dividing(mesh_axes(axes), n, sizes) for axes, n in zip(wanted, x.shape, strict=True)]
 
     def among(kind: tuple[str, ...]) -> NamedSharding:
         entries = (tuple(axis for axis in axes if axis in kind) or None for axes in spec)
@@ -82,12 +93,6 @@ def control_mlp_sharding(x: jax.Array, partition_axis: PartitionAxis) -> jax.Arr
     if mesh.auto_axes:
         x = jax.lax.with_sharding_constraint(x, among(mesh.auto_axes))
     return x
-
-
-def _names(axes: Axes) -> tuple[str, ...]:
-    if axes is None:
-        return ()
-    return axes if isinstance(axes, tuple) else (axes,)
 
 
 def _mesh_of(x: jax.Array) -> jax.sharding.Mesh | jax.sharding.AbstractMesh:

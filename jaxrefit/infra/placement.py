@@ -1,6 +1,7 @@
 """New arrays that are placed like a weight, whether it is concrete, traced or abstract."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -105,6 +106,11 @@ def is_abstract(*arrays: Any) -> bool:
 def has_values(*arrays: Any) -> bool:
     leaves = jax.tree.leaves(arrays)
     return not any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in leaves)
+
+
+def nbytes(array: Any) -> int:
+    """0 for what has no shape, such as a token."""
+    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "shape") else 0
 
 
 def put(array: Any, sharding: Sharding | None) -> jax.Array:

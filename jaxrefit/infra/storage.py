@@ -1,7 +1,6 @@
 """What quantized and sparse weights really take."""
 
 import logging
-import math
 import sys
 import warnings
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import format_path, to_path
 from jaxrefit.core.tables import Table, Tabular
 from jaxrefit.infra.compressed import CompressedWeight
+from jaxrefit.infra.placement import nbytes
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,12 @@ class StorageReport(Tabular):
 
     @property
     def dense_bytes(self) -> int:
+        """What all of ``weights`` would take as plain arrays."""
         return sum(weight.dense_bytes for weight in self.weights)
 
     @property
     def stored_bytes(self) -> int:
+        """What they take, with their scales and indices."""
         return sum(weight.stored_bytes for weight in self.weights)
 
     def _table(self) -> Table:
@@ -93,13 +95,9 @@ def _report(weights: Mapping[str, Any]) -> StorageReport:
             StoredWeight(
                 path,
                 getattr(weight, "format", type(weight).__name__.lower()),
-                _nbytes(weight),
-                sum(map(_nbytes, jax.tree.leaves(weight))),
+                nbytes(weight),
+                sum(map(nbytes, jax.tree.leaves(weight))),
             )
             for path, weight in weights.items()
         )
     )
-
-
-def _nbytes(array: Any) -> int:
-    return math.prod(array.shape) * array.dtype.itemsize

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from flax import nnx
 
-from jaxrefit.core.errors import InputError
+from jaxrefit.core.errors import InputError, check_flag
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.weights import path_finder
 
@@ -81,6 +81,7 @@ def operate(model: M, *, copy: bool = False) -> Iterator[M]:
     With ``copy``, the arrays that the twin still shares at the end are copied.
     """
     check_model(model)
+    copy = check_flag("copy", copy)
     twin = nnx.clone(model, graph=True)
     yield twin
     if copy:

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.host import integers, on_host
+from jaxrefit.multimodal.config import MAX_COUNT
 from jaxrefit.multimodal.packed import PackedTensor, join, positions
 from jaxrefit.multimodal.pixels import Pixels
-from jaxrefit.multimodal.samples import MEDIA_KEYS, Batch, check_batch, entries, integers, token_row
-from jaxrefit.multimodal.sources import named, on_host
+from jaxrefit.multimodal.samples import MEDIA_KEYS, Batch, check_batch, entries, token_row
+from jaxrefit.multimodal.sources import named
 
 
 def pack_batch(
@@ -23,6 +25,7 @@ def pack_batch(
 
     A sample's media is None, a ``Pixels``, or several in the order of the prompt. The batch has
     ``num_frames`` only if it has a video, and the other packed keys only if it has media.
+    ``input_ids`` is padded on the right with ``pad_token_id``.
     """
     if not isinstance(prompts, Iterable):
         raise InputError(f"prompts: expected the token ids of each sample, found {prompts!r:.100}.")
@@ -32,7 +35,7 @@ def pack_batch(
         found = len(media) if isinstance(media, list | tuple) else type(media).__name__
         raise InputError(f"media: expected a list of {len(rows)}, one a prompt, found {found}.")
     lengths = np.array([len(row) for row in rows], np.int32)
-    padding = check_count("pad_token_id", pad_token_id, 0)
+    padding = check_count("pad_token_id", pad_token_id, 0, MAX_COUNT)
     ids = np.full((len(rows), lengths.max(initial=0)), padding, np.int32)
     for index, row in enumerate(rows):
         ids[index, : len(row)] = row
@@ -94,7 +97,7 @@ def concat_batches(batches: Sequence[Batch], *, pad_token_id: int = 0) -> dict[s
     ``input_ids`` is padded to the widest with ``pad_token_id``, and any other array that has a
     column for each token with zeros.
     """
-    check_count("pad_token_id", pad_token_id, 0)
+    check_count("pad_token_id", pad_token_id, 0, MAX_COUNT)
     if not isinstance(batches, list | tuple) or not batches:
         raise InputError(f"batches: expected a list of at least one, found {batches!r:.100}.")
     parts = [_columns(batch) for batch in batches]

@@ -1,11 +1,10 @@
 """How images and videos become patches."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
+from numbers import Integral
 from typing import Any
 
-from jaxrefit.core.errors import InputError, check_choice, check_count
+from jaxrefit.core.errors import InputError, check_choice, check_count, is_finite, shown
 
 Size = tuple[int, int]  # Height, width.
 
@@ -13,6 +12,7 @@ CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 HALF = (0.5, 0.5, 0.5)
 BILINEAR, BICUBIC, LANCZOS = 2, 3, 1  # Pillow's numbers, which processor configs use too.
+MAX_COUNT = 2**31 - 1  # A batch holds sizes and token ids as int32.
 ROUNDING_MODES = ("ceil", "round_plus_half")
 
 _FIELDS_OF_RULE = {
@@ -38,7 +38,31 @@ class ImageProcessingConfig:
     - ``"area"``: whole merge blocks, between ``min_area`` and ``max_area`` pixels. Patches are
       ordered by block, and each holds ``temporal_patch_size`` frames.
 
-    ``alpha`` is ``"drop"``, or ``"white"`` to lay a transparent image over white.
+    Attributes:
+        patch_dim: The side of a patch, in pixels.
+        dynamic_resolution: Video needs it. Without it, ``img_h`` and ``img_w`` make the grid rule a
+            fixed size.
+        use_tiling: Splits an image into tiles, under the ``"tiles"`` rule alone.
+        pixel_shuffle: Makes the merge size at least 2.
+        spatial_merge_size: The side, in patches, of the block that becomes one token.
+        dynamic_resolution_min_patches: A smaller image is scaled up.
+        dynamic_resolution_max_patches: A larger image is scaled down.
+        dynamic_resolution_model_length: If set, an image's budget follows from this many tokens, up
+            to the maximum if that is positive.
+        dynamic_resolution_rounding_mode: How a side becomes patches: ``"ceil"`` or
+            ``"round_plus_half"``.
+        dynamic_resolution_resize_mode: ``"pil"``, or ``"torch_bicubic_antialias"`` for bicubic in
+            float32.
+        vision_model_type: Chooses the mean and deviation that are left out: 0.5 for ``"qwen-vl"``
+            and ``"kimi-vit"``, and else CLIP's.
+        pixel_mean: One number or three, subtracted after ``rescale_factor``.
+        pixel_std: One number or three, divided by after that.
+        max_num_tiles: For Megatron-Core's code. Nothing here reads it.
+        use_thumbnail: Likewise. A split image is always followed by the whole, as one more tile.
+        num_img_embeddings_per_tile: Likewise.
+        resample: A Pillow filter's number. The default is bicubic.
+        rescale_factor: Multiplies the grey levels.
+        alpha: ``"drop"``, or ``"white"`` to lay a transparent image over white.
     """
 
     patch_dim: int
@@ -79,7 +103,15 @@ class ImageProcessingConfig:
 
 @dataclass(frozen=True)
 class VideoProcessingConfig:
-    """``num_frames`` are sampled, and each ``temporal_patch_size`` of them share their tokens."""
+    """Which frames of a video are taken, and how they become patches.
+
+    Attributes:
+        image_config: For each frame. It needs ``dynamic_resolution``, and no tiling.
+        num_frames: At most this many are sampled, in even steps.
+        temporal_patch_size: This many frames in a row share their tokens.
+        frame_manifest_magic: Bytes that start with this are a JSON list of frames, and not a video.
+        video_maintain_aspect_ratio: Under the grid rule, False gives a square grid.
+    """
 
     image_config: ImageProcessingConfig
     _: KW_ONLY
@@ -91,11 +123,11 @@ class VideoProcessingConfig:
     def __post_init__(self) -> None:
         check_kind("image_config", self.image_config, ImageProcessingConfig)
         check_count("num_frames", self.num_frames, 1)
-        check_count("temporal_patch_size", self.temporal_patch_size, 1)
+        check_count("temporal_patch_size", self.temporal_patch_size, 1, MAX_COUNT)
         check_kind("video_maintain_aspect_ratio", self.video_maintain_aspect_ratio, bool)
         if self.frame_manifest_magic is not None:
             check_kind("frame_manifest_magic", self.frame_manifest_magic, bytes)
-        fused = self.image_config.temporal_patch_size
+        fused = check_count("temporal_patch_size", self.image_config.temporal_patch_size, 1)
         if fused not in (1, self.temporal_patch_size):
             raise InputError(
                 f"temporal_patch_size: expected {fused}, the frames in one patch of this image "
@@ -117,15 +149,24 @@ def image_config_of(config: Config) -> ImageProcessingConfig:
         ("dynamic_resolution_resize_mode", ("pil", "torch_bicubic_antialias")),
     ):
         check_choice(name, getattr(image, name), choices)
-    counts = ("patch_dim", "spatial_merge_size", "temporal_patch_size")
-    for name in (*counts, *_FIELDS_OF_RULE[rule_of(image)]):
-        check_count(name, getattr(image, name), 1)
     for name in ("dynamic_resolution", "use_tiling", "pixel_shuffle"):
         check_kind(name, getattr(image, name), bool)
+    counts = ("patch_dim", "spatial_merge_size", "temporal_patch_size")
+    for name in (*counts, *_FIELDS_OF_RULE[rule_of(image)]):
+        check_count(name, getattr(image, name), 1, None if name == "max_area" else MAX_COUNT)
+    for name in ("img_h", "img_w"):  # Under any rule, these are the encoder's own size.
+        if getattr(image, name) is not None:
+            check_count(name, getattr(image, name), 0, MAX_COUNT)
+    if image.vision_model_type is not None:
+        check_kind("vision_model_type", image.vision_model_type, str)
     if image.dynamic_resolution_model_length is not None:
         check_count("dynamic_resolution_model_length", image.dynamic_resolution_model_length, 5)
+        check_count("dynamic_resolution_min_patches", image.dynamic_resolution_min_patches, 0)
+        check_kind("dynamic_resolution_max_patches", image.dynamic_resolution_max_patches, Integral)
     if check_count("resample", image.resample, 0) > 5:
-        raise InputError(f"resample: expected a Pillow filter, 0 to 5, found {image.resample}.")
+        raise InputError(
+            f"resample: expected a Pillow filter, 0 to 5, found {shown(image.resample)}."
+        )
     for name, values in (
         ("rescale_factor", [image.rescale_factor]),
         ("pixel_std", image.pixel_std),
@@ -157,14 +198,6 @@ def channel_values(name: str, value: Any) -> tuple[float, ...]:
     if len(values) not in (1, 3) or not all(map(is_finite, values)):
         raise InputError(f"{name}: expected one finite number or three, found {value!r}.")
     return tuple(map(float, values * (3 // len(values))))
-
-
-def is_finite(value: object) -> bool:
-    """True for a number that a float can hold, other than a bool, NaN or an infinity."""
-    try:
-        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    except OverflowError:
-        return False
 
 
 def check_kind(name: str, value: object, kind: type) -> None:

@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 
-from jaxrefit.core.errors import InputError, check_choice, check_count
+from jaxrefit.core.errors import InputError, check_choice, check_count, check_flag
 from jaxrefit.multimodal.config import (
+    MAX_COUNT,
     ROUNDING_MODES,
     Config,
     ImageProcessingConfig,
@@ -14,6 +15,8 @@ from jaxrefit.multimodal.config import (
     VideoProcessingConfig,
     image_config_of,
 )
+
+_MAX_SIDE = 2**63 - 1
 
 
 def patch_grid(height: int, width: int, config: ImageProcessingConfig) -> Size:
@@ -29,12 +32,14 @@ def patch_grid(height: int, width: int, config: ImageProcessingConfig) -> Size:
     """
     if not hasattr(config, "patch_dim"):
         raise InputError(f"config: expected ImageProcessingConfig, found {type(config).__name__}.")
-    sides = check_count("height", height, 1), check_count("width", width, 1)
-    patch = check_count("patch_dim", config.patch_dim, 1)
+    sides = check_count("height", height, 1, _MAX_SIDE), check_count("width", width, 1, _MAX_SIDE)
+    patch = check_count("patch_dim", config.patch_dim, 1, MAX_COUNT)
     mode = config.dynamic_resolution_rounding_mode
     check_choice("dynamic_resolution_rounding_mode", mode, ROUNDING_MODES)
     merge, most = merge_size(config), _budget(config)
-    least = check_count("dynamic_resolution_min_patches", config.dynamic_resolution_min_patches, 0)
+    least = check_count(
+        "dynamic_resolution_min_patches", config.dynamic_resolution_min_patches, 0, MAX_COUNT
+    )
     if mode == "ceil" and least > most:
         raise InputError(
             f"dynamic_resolution_min_patches: expected at most the maximum, {most}, found {least}."
@@ -125,8 +130,8 @@ def token_counts(sizes: np.ndarray, num_frames: np.ndarray | None, config: Confi
 
 def merge_size(config: ImageProcessingConfig) -> int:
     """The side, in patches, of the square that becomes one token."""
-    merge = check_count("spatial_merge_size", config.spatial_merge_size, 1)
-    return max(merge, 2) if config.pixel_shuffle else merge
+    merge = check_count("spatial_merge_size", config.spatial_merge_size, 1, MAX_COUNT)
+    return max(merge, 2) if check_flag("pixel_shuffle", config.pixel_shuffle) else merge
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -135,4 +140,5 @@ def round_up(value: int, multiple: int) -> int:
 
 def _budget(config: ImageProcessingConfig) -> int:
     most = config.dynamic_resolution_max_patches
-    return check_count("dynamic_resolution_max_patches", most, merge_size(config) ** 2)
+    most = check_count("dynamic_resolution_max_patches", most, merge_size(config) ** 2)
+    return min(most, 4 * _MAX_SIDE**2)  # No image has more, and a float could not hold any int.

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrefit.core.errors import CorruptError, InputError, RefitError
-from jaxrefit.multimodal.sources import check_pixels, is_file, on_host, opened, require
+from jaxrefit.core.host import on_host
+from jaxrefit.multimodal.sources import check_pixels, is_file, opened, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image

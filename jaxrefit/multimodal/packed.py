@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrefit.core.bits import Array
-from jaxrefit.core.errors import InputError
-from jaxrefit.multimodal.sources import on_host
+from jaxrefit.core.errors import InputError, check_flag
+from jaxrefit.core.host import on_host
 
 
 class SampleIndexError(InputError, IndexError):
@@ -70,6 +70,7 @@ class PackedTensor:
 
         With ``pad``, their other axes are first filled with zeros to the longest.
         """
+        pad = check_flag("pad", pad)
         present = [tensor for tensor in self.tensors if tensor is not None]
         return join(present, self.dim_to_pack, pad=pad) if present else None
 
@@ -93,10 +94,12 @@ class PackedTensor:
         return cls([part.as_tensor(pad=pad) for part in from_packed_tensors], axis)
 
     def tree_flatten(self) -> tuple[list[Any], int]:
+        """For JAX: the arrays are the children."""
         return self.tensors, self.dim_to_pack
 
     @classmethod
     def tree_unflatten(cls, dim_to_pack: int, tensors: Sequence[Any]) -> "PackedTensor":
+        """For JAX: the inverse of ``tree_flatten``."""
         packed = object.__new__(cls)  # JAX also builds trees whose leaves are not arrays.
         packed.tensors, packed.dim_to_pack = list(tensors), dim_to_pack
         return packed

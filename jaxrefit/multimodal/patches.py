@@ -17,6 +17,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.host import on_host
+from jaxrefit.core.meshes import mesh_axes
 from jaxrefit.core.sharding import Layout, Program, layout_of, own_context, per_shard
 from jaxrefit.multimodal.config import (
     Config,
@@ -28,7 +30,7 @@ from jaxrefit.multimodal.dtypes import resolve_dtype
 from jaxrefit.multimodal.grid import grids_of, merge_size, round_up, token_counts
 from jaxrefit.multimodal.pixels import Geometry, level_table, resize_images, resize_videos
 from jaxrefit.multimodal.samples import check_media, video_frames
-from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, named, on_host
+from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, named
 from jaxrefit.multimodal.videos import Folder
 
 _SMALLEST_BUCKET = 256
@@ -41,6 +43,7 @@ class Patches(Geometry):
     padded: jax.Array = dataclasses.field(repr=False)
     """``[1, bucket, features]`` on the device: ``num_patches`` patches, then zeros."""
     num_patches: int
+    """How many of them are not padding."""
 
     @property
     def imgs(self) -> np.ndarray:
@@ -58,12 +61,19 @@ def patchify(
     sharding: Sharding | Mesh | None = None,
     buckets: Sequence[int] | None = None,
 ) -> Patches:
-    """Cuts ``[N, 3, H, W]`` resized pixels, such as a payload's, into patches on the device.
+    """Cuts resized pixels, such as a payload's, into patches on the device.
 
-    uint8 pixels are normalized; floating ones are taken to be normalized already. The patches are
-    padded to the smallest of ``buckets`` that holds them: by default a power of two, from 256.
-    ``sharding`` is that of the ``[1, bucket, features]`` result; a mesh splits the patches over
-    all its axes. Each shard gets a whole number of tokens' patches.
+    Args:
+        imgs: ``[N, 3, H, W]``. uint8 pixels are normalized; floating ones are taken to be
+            normalized already.
+        imgs_sizes: ``[N, 2]``: the height and width of each, without padding.
+        config: The one that resized them. A video needs a ``VideoProcessingConfig``.
+        num_frames: How many of the N belong to each image or video.
+        dtype: That of the patches: a floating type of at most 32 bits.
+        sharding: That of the ``[1, bucket, features]`` result. A mesh splits the patches over all
+            its axes. Each shard gets a whole number of tokens' patches.
+        buckets: The patches are padded to the smallest of these that holds them. The default is a
+            power of two, from 256.
     """
     media = check_media(imgs, imgs_sizes, num_frames)
     pixels, sizes = on_host("imgs", media[0]), np.asarray(media[1], np.int32)
@@ -181,8 +191,7 @@ def _temporal_groups(frames: int, num_frames: np.ndarray | None, size: int) -> n
 def _row_shards(sharding: Sharding | None) -> int:
     if not isinstance(sharding, NamedSharding) or len(sharding.spec) < 2:
         return 1
-    axes = sharding.spec[1] if isinstance(sharding.spec[1], tuple) else (sharding.spec[1],)
-    return math.prod(sharding.mesh.shape.get(axis, 1) for axis in axes)
+    return math.prod(sharding.mesh.shape.get(axis, 1) for axis in mesh_axes(sharding.spec[1]))
 
 
 def _bucket(count: int, buckets: Sequence[int] | None, multiple: int) -> int:

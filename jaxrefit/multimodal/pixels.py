@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.errors import InputError, check_count, check_flag
+from jaxrefit.core.host import on_host
 from jaxrefit.multimodal.config import (
     ImageProcessingConfig,
     Size,
@@ -19,7 +20,7 @@ from jaxrefit.multimodal.config import (
 from jaxrefit.multimodal.grid import for_request, token_counts
 from jaxrefit.multimodal.images import load_image
 from jaxrefit.multimodal.resize import Plan, plan_frames, plan_image, resize
-from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, is_file, named, on_host
+from jaxrefit.multimodal.sources import MAX_PIXELS, in_threads, is_file, named
 from jaxrefit.multimodal.videos import Clip, Folder, load_video
 
 if TYPE_CHECKING:
@@ -41,7 +42,9 @@ class Geometry:
     num_frames: np.ndarray | None = None
     """int32: the frames of each video. None for images, as are the next two."""
     video_frame_indices: tuple[tuple[int, ...], ...] | None = None
+    """Which frames of each video were taken."""
     video_fps: tuple[float, ...] | None = None
+    """Each source's frames a second: 1 for a list or an array."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,11 +63,15 @@ def prepare_images(
     max_pixels: int = MAX_PIXELS,
     workers: int | None = None,
 ) -> Pixels:
-    """Decodes and resizes one image or a list of them, on ``workers`` threads.
+    """Decodes and resizes one image or a list of them, on the host.
 
-    An image is a path, encoded bytes, an open file, a PIL image or an array. With
-    ``normalize=False`` the pixels stay uint8, a quarter of the bytes, and ``patchify`` normalizes
-    them on the device to the same bits. An image above ``max_pixels`` is refused undecoded.
+    Args:
+        images: Each is a path, encoded bytes, an open file, a PIL image or an array.
+        config: As from ``build_image_preprocessing_config``.
+        normalize: With False the pixels stay uint8, a quarter of the bytes, and ``patchify``
+            normalizes them on the device to the same bits.
+        max_pixels: An image above this is refused, before it is decoded or resized.
+        workers: The number of threads. None is one for each core, up to 16.
     """
     image = _check_normalize(image_config_of(config), normalize)
     frames, geometry = resize_images(images, image, max_pixels, workers)
@@ -173,7 +180,7 @@ def _resized(
 
 
 def _check_normalize(config: ImageProcessingConfig, normalize: bool) -> ImageProcessingConfig:
-    if not normalize and config.dynamic_resolution_resize_mode != "pil":
+    if not check_flag("normalize", normalize) and config.dynamic_resolution_resize_mode != "pil":
         raise InputError(
             f"normalize: expected True, since {config.dynamic_resolution_resize_mode!r} does not "
             "give 8-bit pixels, found False."

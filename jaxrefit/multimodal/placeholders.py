@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.host import integers
 from jaxrefit.multimodal.config import Config, image_config_of
 from jaxrefit.multimodal.grid import token_counts
 from jaxrefit.multimodal.samples import (
@@ -13,7 +14,6 @@ from jaxrefit.multimodal.samples import (
     Media,
     batch_size,
     count_of,
-    integers,
     sample_tokens,
     sample_vision_tensors,
     token_row,

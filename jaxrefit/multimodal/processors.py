@@ -3,22 +3,20 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from jaxrefit.core.errors import InputError, check_choice
+from jaxrefit.core.errors import InputError, check_choice, is_finite
 from jaxrefit.multimodal.config import (
     ImageProcessingConfig,
     VideoProcessingConfig,
     check_kind,
     image_config_of,
-    is_finite,
     rule_of,
 )
 from jaxrefit.multimodal.families import FAMILIES, Fields, family_of, name_of
 from jaxrefit.multimodal.grid import for_request, merge_size, patch_grid
 from jaxrefit.multimodal.settings import Settings, read_settings, whole
-from jaxrefit.multimodal.sources import named
+from jaxrefit.multimodal.sources import expanded, named
 
 _MIN, _MAX = "dynamic_resolution_min_patches", "dynamic_resolution_max_patches"
 _SOURCES = {  # Where each required field is looked for, for the error that says it is missing.
@@ -101,7 +99,7 @@ def _read(image_processor: Any, model_config: Any) -> tuple[Settings, Settings]:
     if processor.get("image_processor") is not None:  # A whole processor, with its tokenizer.
         processor = Settings(processor.get("image_processor"))
     if model_config is None and isinstance(image_processor, str | os.PathLike):
-        beside = Path(image_processor) / "config.json"
+        beside = expanded(image_processor) / "config.json"
         model_config = beside if beside.is_file() else None
     return processor, read_settings("model_config", model_config, "config.json")
 
@@ -213,6 +211,7 @@ def build_video_preprocessing_config(
 
     It also reads ``video_temporal_patch_size``, ``video_maintain_aspect_ratio`` and
     ``video_target_num_patches``, the budget of one frame, from ``generation_config``.
+    ``frame_manifest_magic`` is as in ``VideoProcessingConfig``.
     """
     check_kind("generation_config", generation_config, Mapping)
     generation = Settings(generation_config)

@@ -31,8 +31,17 @@ def build_prompt_and_multimodal_data(
     """One sample's token ids, without padding, and its media payload or None.
 
     The payload has ``"media_tokens_preexpanded": True``, and ``"video"`` if any frame count is
-    above 1, else ``"image"``. Under that key are the arguments for ``patchify``. Given
-    ``image_token_id`` and ``config``, the placeholders are checked against the media.
+    above 1, else ``"image"``. Under that key are the arguments for ``patchify``.
+
+    Args:
+        data: A batch, as from ``pack_batch``.
+        index: The sample.
+        supports_modality: Says whether the engine takes ``"image"`` or ``"video"``. Media that it
+            does not take is an error.
+        sample_tensors: Takes a sample's media out of the batch.
+        image_token_id: With ``config``, it has the placeholders checked against the media.
+        config: The one that prepared the media.
+        video_token_id: For a model that gives videos a placeholder of their own.
     """
     if (config is None) != (image_token_id is None) or (
         config is None and video_token_id is not None

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.host import integers, on_host
 from jaxrefit.multimodal.packed import position
-from jaxrefit.multimodal.sources import named, on_host
+from jaxrefit.multimodal.sources import named
 
 Batch = Mapping[str, Any]
 Media = tuple[Any, Any, np.ndarray | None]  # imgs, imgs_sizes, num_frames
@@ -113,14 +114,6 @@ def token_row(name: str, ids: Any) -> np.ndarray:
     if row.ndim != 1:
         raise InputError(f"{name}: expected one row of token ids, found shape {list(row.shape)}.")
     return row
-
-
-def integers(name: str, value: Any) -> np.ndarray:
-    """``value`` on the host, if it holds nothing but integers."""
-    array = on_host(name, value)
-    if array.size and array.dtype.kind not in "iu":
-        raise InputError(f"{name}: expected integers, found {array.dtype}.")
-    return array if array.size else array.astype(np.int32)
 
 
 def entries(data: Batch, key: str) -> list[Any] | tuple[Any, ...]:

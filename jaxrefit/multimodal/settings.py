@@ -1,14 +1,13 @@
 """The settings of a Hugging Face processor or model, from an object, a mapping or a JSON file."""
 
-import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxrefit.core.errors import CorruptError, InputError, check_count
+from jaxrefit.core.json_objects import parse_object
 from jaxrefit.multimodal.config import check_kind
-from jaxrefit.multimodal.sources import named, opened
+from jaxrefit.multimodal.sources import expanded, named, opened
 
 _MAX_FILE_BYTES = 2**24  # A config.json with 21,843 class labels is under 2 MB.
 
@@ -77,7 +76,7 @@ def read_settings(name: str, source: Any, *filenames: str) -> Settings:
     """If ``source`` is a directory, reads the first of ``filenames`` that it has."""
     if not isinstance(source, str | os.PathLike):
         return Settings(source)
-    path = Path(source)
+    path = expanded(source)
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long.
         present = [filename for filename in filenames if (path / filename).exists()]
         path /= (present or filenames)[0]
@@ -92,9 +91,6 @@ def read_settings(name: str, source: Any, *filenames: str) -> Settings:
         if len(text) > _MAX_FILE_BYTES:
             raise InputError(f"expected at most {_MAX_FILE_BYTES:,} bytes, found more.")
         try:
-            settings = json.loads(text)  # Given bytes, it allows for a BOM and for UTF-16.
-        except (ValueError, RecursionError) as error:
-            raise CorruptError(f"expected JSON, found: {error}.") from None
-        if not isinstance(settings, dict):
-            raise CorruptError(f"expected a JSON object, found {type(settings).__name__}.")
-    return Settings(settings)
+            return Settings(parse_object(text, allow_repeats=True))
+        except ValueError as error:
+            raise CorruptError(f"expected a JSON object: {error}.") from None

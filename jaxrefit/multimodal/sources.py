@@ -10,9 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import jax
-import numpy as np
-
 from jaxrefit.core.errors import InputError, RefitError, check_count
 from jaxrefit.multimodal.config import Size
 
@@ -46,20 +43,15 @@ def check_pixels(size: Size, max_pixels: int, when: str = "in the source") -> No
         )
 
 
-def on_host(name: str, value: Any) -> np.ndarray:
-    """``np.asarray``, with an error that says which argument has no such form."""
-    if isinstance(value, jax.core.Tracer):
-        raise InputError(f"{name}: expected an array, found a tracer. Make this call outside jit.")
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name}: expected an array that NumPy can hold, found: {error}") from None
-
-
 def is_file(source: object) -> bool:
     """True for a path, encoded bytes or an open file."""
     kinds = str, os.PathLike, bytes, bytearray, memoryview
     return isinstance(source, kinds) or hasattr(source, "read")
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With the home directory for ``~``. Unlike pathlib, this allows a file named ``~1.png``."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextlib.contextmanager
@@ -73,7 +65,7 @@ def opened(source: Any) -> Iterator[BinaryIO]:
     if isinstance(source, str) and re.match(r"data:|[a-zA-Z][\w+.-]+://", source):
         raise InputError("expected a path, found a URL. Fetch it, and pass the bytes.")
     try:
-        file = Path(source).open("rb")  # noqa: SIM115 - the caller's errors are not the path's.
+        file = expanded(source).open("rb")
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"expected a file that can be read, found: {reason}.") from None

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxrefit.core.errors import CorruptError, InputError
-from jaxrefit.multimodal.config import VideoProcessingConfig, is_finite
+from jaxrefit.core.errors import CorruptError, InputError, is_finite
+from jaxrefit.core.host import on_host
+from jaxrefit.multimodal.config import VideoProcessingConfig
 from jaxrefit.multimodal.images import load_image
-from jaxrefit.multimodal.sources import check_pixels, is_file, named, on_host, opened, require
+from jaxrefit.multimodal.sources import check_pixels, expanded, is_file, named, opened, require
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -146,7 +147,7 @@ def _read_manifest(
             "frame_root: expected the directory that a manifest's frames may be read from, "
             f"found {root!r}."
         )
-    return [_inside(Path(root).resolve(), path) for path in paths], indices, float(fps)
+    return [_inside(expanded(root).resolve(), path) for path in paths], indices, float(fps)
 
 
 def _inside(root: Path, path: str) -> Path:

@@ -14,11 +14,10 @@ from jaxrefit.routing.packing import (
 from jaxrefit.routing.report import TraceFinding, TraceReport
 from jaxrefit.routing.rows import route_dtype, validate_routes
 from jaxrefit.routing.samples import finish_routes, join_turns, pad_routes
+from jaxrefit.routing.stages import maybe_r3_trace_stage, r3_trace_stage
 from jaxrefit.routing.top_k import replay_top_k
 from jaxrefit.routing.trace_payloads import trace_rollout_payload, trace_tq_fetch_payload
 from jaxrefit.routing.trace_stages import (
-    maybe_r3_trace_stage,
-    r3_trace_stage,
     trace_cp_routed_experts,
     trace_replay,
     trace_router_replay_action,

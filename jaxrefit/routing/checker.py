@@ -6,7 +6,7 @@ import os
 from numbers import Real
 from pathlib import Path
 
-from jaxrefit.core.errors import InputError
+from jaxrefit.core.errors import InputError, check_flag
 from jaxrefit.routing import journal, rules
 from jaxrefit.routing.reader import SCHEMAS, Record, read_trace
 from jaxrefit.routing.report import TraceFinding, TraceReport
@@ -35,11 +35,16 @@ def check_trace(
         train_only: Expect no ``prev-logprob`` stage, for a trainer that has no such pass.
     """
     # Path.is_dir raises for a name that is too long, and takes "" for the working directory.
-    if not isinstance(directory, str | os.PathLike) or not os.path.isdir(directory):  # noqa: PTH112
+    is_path = isinstance(directory, str | os.PathLike)
+    if not is_path or not os.path.isdir(path := os.path.expanduser(directory)):  # noqa: PTH111, PTH112
         raise InputError(f"directory: expected the directory of a trace, found {directory!r}.")
     if not isinstance(max_fallback, Real) or not 0 <= max_fallback <= 1:
         raise InputError(f"max_fallback: expected a share from 0 to 1, found {max_fallback!r}.")
-    records, failures = read_trace(Path(directory))
+    check_flag("require_forward_verify", require_forward_verify)
+    check_flag("require_cp_identity", require_cp_identity)
+    check_flag("allow_dummy_routes", allow_dummy_routes)
+    check_flag("train_only", train_only)
+    records, failures = read_trace(Path(path))
     trace = Trace(records, ["train"] if train_only else list(journal.FETCH_STAGE_OF))
     warnings = list(_unchecked(trace))
     share = _fallback_share(trace)

@@ -3,18 +3,14 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.host import integers, on_host
 from jaxrefit.core.tables import Table, Tabular
-from jaxrefit.routing.rows import (
-    check_shape,
-    checked_mask,
-    fed_tokens,
-    integers,
-    is_fallback,
-    numbers,
-)
+from jaxrefit.routing.batches import check_shape, checked_mask, fed_tokens
+from jaxrefit.routing.rows import is_fallback
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,8 +94,8 @@ def _logprob_gaps(rollout: Any, trainer: Any, mask: Any) -> dict[str, float]:
         return {}
     if rollout is None or trainer is None:
         raise InputError("rollout_logprobs and trainer_logprobs: expected both, or neither.")
-    rollout = numbers("rollout_logprobs", rollout)
-    trainer = numbers("trainer_logprobs", trainer)
+    rollout = _numbers("rollout_logprobs", rollout)
+    trainer = _numbers("trainer_logprobs", trainer)
     check_shape("trainer_logprobs", trainer, rollout.shape, "rollout_logprobs")
     if mask is not None:
         mask = checked_mask("logprob_mask", mask, rollout.shape)
@@ -113,3 +109,11 @@ def _logprob_gaps(rollout: Any, trainer: Any, mask: Any) -> dict[str, float]:
             "max_logprob_gap": float(np.abs(log_ratio).max()),
             "kl": float((np.expm1(log_ratio) - log_ratio).mean()),
         }
+
+
+def _numbers(name: str, value: Any) -> np.ndarray:
+    """``on_host``, as float64."""
+    array = on_host(name, value)
+    if not (array.dtype.kind in "iu" or jnp.issubdtype(array.dtype, jnp.floating)):
+        raise InputError(f"{name}: expected real numbers, found {array.dtype}.")
+    return array.astype(np.float64)

@@ -17,8 +17,9 @@ import numpy as np
 from flax import errors, nnx
 
 from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.host import integers, local_pieces, on_host
 from jaxrefit.core.paths import format_path, to_path
-from jaxrefit.routing.rows import check_rows, integers, local_pieces, on_host
+from jaxrefit.routing.rows import check_rows
 from jaxrefit.routing.top_k import replay_top_k
 
 _CARRY_HINT = (
@@ -65,6 +66,8 @@ class TopK(nnx.Module):
         if layer_index is not None:
             axes = "n" if on_host("layer_index", layer_index).ndim else ""
             index = integers("layer_index", layer_index, axes).tolist()
+            if index == []:
+                raise InputError("layer_index: expected a place for each layer, found none.")
             self.layer_index = tuple(index) if axes else index
         self._given: _Routes | None = nnx.data(None)
         self._used: _Routes | None = nnx.data(None)

@@ -7,15 +7,9 @@ import jax
 import numpy as np
 
 from jaxrefit.core.errors import InputError, MismatchError, check_count
-from jaxrefit.routing.rows import (
-    check_rows,
-    check_shape,
-    checked_mask,
-    first_index,
-    integers,
-    mask_of_lengths,
-    on_host,
-)
+from jaxrefit.core.host import integers, on_host
+from jaxrefit.routing.batches import check_shape, checked_mask, mask_of_lengths
+from jaxrefit.routing.rows import MAX_WIDTH, check_rows, first_index
 
 
 class PackedRoutes(NamedTuple):
@@ -57,10 +51,14 @@ def pack_routes(
     cp_size: int = 1,
     width: int | None = None,
 ) -> PackedRoutes:
-    """Packs right-padded routes (B, S, L, K), and their tokens (B, S), into one row.
+    """Packs a batch's samples end to end, into one row of T slots.
 
-    With ``cp_size`` above 1, each sequence is padded to a multiple of ``2 * cp_size``. ``width``
-    fixes T, so that packs of any content share one compiled program.
+    Args:
+        routes: (B, S, L, K), padded on the right.
+        lengths: (B,): the tokens of each sample.
+        input_ids: (B, S), to be packed alike.
+        cp_size: Above 1, each sequence is padded to a multiple of ``2 * cp_size``.
+        width: Fixes T, so that packs of any content share one compiled program.
     """
     routes = integers("routes", routes, "BSLK")
     mask = mask_of_lengths("lengths", lengths, routes.shape[:2])
@@ -68,7 +66,7 @@ def pack_routes(
     check_rows("routes", np.where(mask[..., None, None], routes, dummy), None)
     chunks = _chunk_count(cp_size)
     offsets = np.concatenate([[0], np.cumsum(-(-mask.sum(axis=1) // chunks) * chunks)])
-    if width is not None and check_count("width", width, 0) != offsets[-1]:
+    if width is not None and check_count("width", width, 0, MAX_WIDTH) != offsets[-1]:
         if width < offsets[-1] or width % chunks:
             raise InputError(
                 f"width: expected a multiple of {chunks} that is at least {offsets[-1]}, which "
@@ -126,8 +124,14 @@ def verify_token_identity(
 ) -> int:
     """Compares each valid local token and its route with the source at (sample, position).
 
-    The local arrays have the leading shape of ``token_identity`` (..., 3). The sources are the
-    right-padded batch. It raises on a difference, and returns how many tokens it compared.
+    It raises on a difference, and returns how many tokens it compared.
+
+    Args:
+        token_identity: (..., 3), cut as the local arrays were.
+        routes: The local routes (..., L, K).
+        source_routes: The batch's routes (B, S, L, K), padded on the right.
+        input_ids: The local tokens. Give both these and the next, or neither.
+        source_input_ids: The batch's tokens (B, S).
     """
     identity = checked_identity(token_identity)
     source_routes = integers("source_routes", source_routes, "BSLK")
@@ -190,7 +194,7 @@ def _whole_along_t(array: Any) -> Any:
 
 
 def _chunk_count(cp_size: int) -> int:
-    return 1 if check_count("cp_size", cp_size, 1) == 1 else 2 * int(cp_size)
+    return 1 if check_count("cp_size", cp_size, 1, MAX_WIDTH) == 1 else 2 * int(cp_size)
 
 
 def _slots(offsets: Any, width: int, cp_rank: int, cp_size: int) -> np.ndarray:

@@ -56,6 +56,7 @@ class TraceReport(Tabular):
 
     @property
     def passed(self) -> bool:
+        """Whether there are no failures. Warnings do not count."""
         return not self.failures
 
     def _table(self) -> Table:

@@ -6,23 +6,21 @@ from typing import Any
 import numpy as np
 
 from jaxrefit.core.errors import InputError, check_count
-from jaxrefit.routing.rows import (
-    FALLBACK,
-    check_rows,
-    checked_mask,
-    fed_tokens,
-    integers,
-    is_dummy,
-    mask_of_lengths,
-    route_dtype,
-)
+from jaxrefit.core.host import integers
+from jaxrefit.routing.batches import checked_mask, fed_tokens, mask_of_lengths
+from jaxrefit.routing.rows import FALLBACK, MAX_WIDTH, check_rows, is_dummy, route_dtype
 
 
 def finish_routes(routes: Any, mask: Any, *, num_experts: int | None = None) -> np.ndarray:
-    """A batched sampler's buffer (B, S, L, K), made ready to travel.
+    """A batched sampler's buffer, made ready to travel.
 
-    Padding and each sample's last token get the dummy route, whatever they held. The other rows
-    are validated, and all are narrowed. ``mask`` (B, S) is false at padding, on either side.
+    Padding and each sample's last token get the dummy route, whatever they held. The other rows are
+    validated, and all are narrowed.
+
+    Args:
+        routes: Integers (B, S, L, K).
+        mask: (B, S), false at padding, on either side.
+        num_experts: Ids must be below it, and it sets the result's ``route_dtype``.
     """
     routes = integers("routes", routes, "BSLK")
     fed = fed_tokens(checked_mask("mask", mask, routes.shape[:2]))
@@ -37,13 +35,16 @@ def pad_routes(
     width: int | None = None,
     num_experts: int | None = None,
 ) -> np.ndarray:
-    """Stacks each sample's captured rows (m, L, K) into routes (B, S, L, K), padded on the right.
-
-    A sample of n tokens should have n - 1 rows, and a shortfall is filled with -1. S is ``width``,
-    or else the longest length.
+    """Stacks each sample's captured rows into routes (B, S, L, K), padded on the right.
 
     >>> pad_routes([[[[3, 2]]]], [3], width=4)[0, :, 0].tolist()
     [[3, 2], [-1, -1], [0, 1], [0, 1]]
+
+    Args:
+        captured: Rows (n - 1, L, K) for each sample of n tokens. A shortfall is filled with -1.
+        lengths: Each sample's n.
+        width: S. None is the longest length.
+        num_experts: Ids must be below it, and it sets the result's ``route_dtype``.
     """
     if not isinstance(captured, Iterable):
         raise InputError(f"captured: expected the rows of each sample, found {captured!r:.100}.")
@@ -52,7 +53,9 @@ def pad_routes(
         raise InputError("captured: expected the rows of at least one sample, found none.")
     if width is None:
         width = int(integers("lengths", lengths, "B").max(initial=0))
-    mask = mask_of_lengths("lengths", lengths, (len(samples), check_count("width", width, 0)))
+    mask = mask_of_lengths(
+        "lengths", lengths, (len(samples), check_count("width", width, 0, MAX_WIDTH))
+    )
     tail = samples[0].shape[1:]
     routes = np.full((*mask.shape, *tail), FALLBACK, route_dtype(num_experts))
     for i, (rows, length) in enumerate(zip(samples, mask.sum(axis=1).tolist(), strict=True)):
@@ -80,7 +83,7 @@ def join_turns(earlier: Any, later: Any, *, start: int = 0) -> np.ndarray:
     [[3, 2], [2, 1], [0, 1]]
     """
     earlier, later = integers("earlier", earlier, "nLK"), integers("later", later, "nLK")
-    end = check_count("start", start, 0) + len(later)
+    end = check_count("start", start, 0, MAX_WIDTH) + len(later)
     if later.shape[1:] != earlier.shape[1:] or end < len(earlier) or not len(later):
         raise InputError(
             f"later: expected rows of shape {list(earlier.shape[1:])} that reach past the "

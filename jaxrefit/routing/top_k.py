@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrefit.core.errors import InputError, check_count
-from jaxrefit.routing.rows import FALLBACK, check_rows, local_pieces, on_host
+from jaxrefit.core.host import local_pieces, on_host
+from jaxrefit.routing.rows import FALLBACK, check_rows
 
 
 def replay_top_k(scores: jax.Array, k: int, routes: Any = None) -> tuple[jax.Array, jax.Array]:

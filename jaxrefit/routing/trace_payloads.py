@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxrefit.core.errors import InputError
+from jaxrefit.core.host import integers, on_host
 from jaxrefit.routing import journal, summaries
+from jaxrefit.routing.batches import check_shape, checked_mask, mask_of_lengths
 from jaxrefit.routing.journal import Fetched, current_journal, limit, r3_trace_enabled
-from jaxrefit.routing.rows import check_shape, checked_mask, integers, mask_of_lengths, on_host
 
 
 def trace_rollout_payload(*, keys: Sequence[str], data: Any, mask: Any = None) -> None:

@@ -4,86 +4,20 @@ All of it runs on the host, between jitted calls. A callback would fire twice un
 would make the traced program differ from the one that trains.
 """
 
-import contextlib
-import contextvars
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxrefit.core.errors import InputError, MismatchError, check_count
+from jaxrefit.core.host import integers
 from jaxrefit.routing import journal, packing
-from jaxrefit.routing.journal import r3_trace_enabled, r3_trace_verify_forward_enabled
-from jaxrefit.routing.rows import first_index, integers, is_fallback
+from jaxrefit.routing.journal import r3_trace_verify_forward_enabled
+from jaxrefit.routing.rows import first_index, is_fallback
+from jaxrefit.routing.stages import Owners, traced_stage
 from jaxrefit.routing.summaries import sample_entries, tensor_summary
-from jaxrefit.routing.trace_payloads import check_name, checked_keys
-
-_Owners = tuple[list[str], np.ndarray]  # The keys, and the identity (N, 3) of N rows.
-
-
-@dataclasses.dataclass
-class _Stage:
-    name: str
-    step: int
-    file: journal.Journal
-    microbatches: int = 0
-    identity: np.ndarray | None = None  # Of the latest context-parallel call.
-    owners: dict[int, _Owners | None] = dataclasses.field(default_factory=dict)  # By layer.
-
-    def write(self, event: str, fields: dict[str, Any]) -> None:
-        self.file.write(event, self.step, fields | {"stage": self.name})
-
-    def find_owners(self, rows: int, keys: Any, identity: Any) -> _Owners | None:
-        """Whose tokens ``rows`` rows are, or None if that cannot be told."""
-        fetched = self.file.latest_fetch.get(journal.FETCH_STAGE_OF.get(self.name, self.name))
-        identity = self.identity if identity is None else packing.checked_identity(identity)
-        keys = None if keys is None else checked_keys(keys)
-        if fetched is not None:
-            keys = fetched.keys if keys is None else keys
-            if identity is None:
-                identity = packing.token_identity(_masks_of(keys, fetched))
-        if keys is None or identity is None or identity.size != 3 * rows:
-            return None
-        identity = identity.reshape(rows, 3)
-        return None if (identity[identity[:, 2] != 0, 0] >= len(keys)).any() else (keys, identity)
-
-
-def _masks_of(keys: list[str], fetched: journal.Fetched) -> np.ndarray:
-    """A microbatch or a shuffle finds its masks by key. Other keys rename the whole fetch."""
-    rows = {key: row for row, key in enumerate(fetched.keys)}
-    if keys != fetched.keys and rows.keys() >= set(keys):
-        return fetched.mask[[rows[key] for key in keys]]
-    checked_keys(keys, len(fetched.keys))
-    return fetched.mask
-
-
-_STAGE: contextvars.ContextVar[_Stage | None] = contextvars.ContextVar("stage", default=None)
-
-
-def _traced_stage() -> _Stage | None:
-    return _STAGE.get() if r3_trace_enabled() else None
-
-
-@contextlib.contextmanager
-def r3_trace_stage(stage: str) -> Iterator[None]:
-    """Marks a block as one step of ``"prev-logprob"`` or ``"train"``, in this thread or task."""
-    entered = None
-    if r3_trace_enabled():
-        file = journal.current_journal()
-        step = file.next_step(f"replay {check_name('stage', stage)}")
-        entered = None if step is None else _Stage(stage, step, file)
-    token = _STAGE.set(entered)
-    try:
-        yield
-    finally:
-        _STAGE.reset(token)
-
-
-def maybe_r3_trace_stage(stage: str, *, enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """``r3_trace_stage``, or a no-op if ``enabled`` is false or tracing is off."""
-    return r3_trace_stage(stage) if enabled and r3_trace_enabled() else contextlib.nullcontext()
+from jaxrefit.routing.trace_payloads import check_name
 
 
 def trace_cp_routed_experts(
@@ -95,8 +29,17 @@ def trace_cp_routed_experts(
     cp_rank: int,
     cp_size: int,
 ) -> None:
-    """Records one context-parallel shard. Later assignments of the stage take its identity."""
-    if (stage := _traced_stage()) is None:
+    """Records one context-parallel shard. Later assignments of the stage take its identity.
+
+    Args:
+        routed_experts_cp_sharded: The shard's routes.
+        token_identity_cp_sharded: The (sample, position, valid) of each of its slots.
+        input_ids_cp_sharded: Its tokens.
+        cp_token_identity_verified_count: What ``verify_token_identity`` returned for it.
+        cp_rank: Which shard it is, from 0.
+        cp_size: How many there are.
+    """
+    if (stage := traced_stage()) is None:
         return
     packing.check_cp_rank(cp_rank, cp_size)
     identity, ids = token_identity_cp_sharded, input_ids_cp_sharded
@@ -138,7 +81,7 @@ def trace_router_replay_assignment(
         token_identity: The (sample, position, valid) of each row. By default, that of the stage's
             latest context-parallel call, or else the fetched (B, S) in C order.
     """
-    if (stage := _traced_stage()) is None:
+    if (stage := traced_stage()) is None:
         return
     layer_number = check_count("layer_number", layer_number, 1)
     routes = _rows("replay_tensor", replay_tensor)
@@ -160,8 +103,15 @@ def trace_router_replay_action(
     replay_tensor: Any = None,
     replay_backward_list_len: int | None = None,
 ) -> None:
-    """Records a ``"replay_forward"``, or a ``"replay_backward"`` once gradients are taken."""
-    if (stage := _traced_stage()) is None:
+    """Records a ``"replay_forward"``, or a ``"replay_backward"`` once gradients are taken.
+
+    Args:
+        action: One of those two.
+        layer_number: The model's layer, from 1, or None for all.
+        replay_tensor: Routes to summarize in the record.
+        replay_backward_list_len: It is recorded, and no rule reads it.
+    """
+    if (stage := traced_stage()) is None:
         return
     fields: dict[str, Any] = {"action": check_name("action", action)}
     if layer_number is not None:
@@ -185,8 +135,15 @@ def trace_router_replay_forward_verify(
 
     The record is written first. Rows of -1 in ``expected`` match anything. It does nothing unless
     ``r3_trace_verify_forward_enabled()``.
+
+    Args:
+        layer_number: The model's layer, from 1.
+        expected: The routes (..., K) that it was given.
+        actual: The indices that its router returned.
+        action: The pass that they come from.
+        scores_shape: It is recorded, and no rule reads it.
     """
-    if (stage := _traced_stage()) is None or not r3_trace_verify_forward_enabled():
+    if (stage := traced_stage()) is None or not r3_trace_verify_forward_enabled():
         return
     layer_number = check_count("layer_number", layer_number, 1)
     expected, actual = _rows("expected", expected), integers("actual", actual)
@@ -234,7 +191,7 @@ def trace_replay(
         keys: As in ``trace_router_replay_assignment``.
         token_identity: Likewise.
     """
-    if _traced_stage() is None:
+    if traced_stage() is None:
         return
     routes = integers("routes", routes, "BSLK")
     numbers = list(range(1, routes.shape[2] + 1))
@@ -277,7 +234,7 @@ def _whole(used: Any, routes: np.ndarray) -> np.ndarray:
     return used
 
 
-def _mismatch(expected: np.ndarray, actual: np.ndarray, owners: _Owners | None) -> Any:
+def _mismatch(expected: np.ndarray, actual: np.ndarray, owners: Owners | None) -> Any:
     """The first row that differs, with its key and token if those are known, or None."""
     key = token = None
     if actual.shape != expected.shape:

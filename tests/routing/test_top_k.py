@@ -81,7 +81,7 @@ def test_another_shape_or_dtype_is_refused(routes):
 def test_validation_needs_a_signed_dtype_and_a_concrete_array():
     with pytest.raises(jr.RefitError, match="signed"):
         validate_routes(np.array([1, 0], np.uint8), num_experts=4)
-    with pytest.raises(jr.RefitError, match="traced"):
+    with pytest.raises(jr.RefitError, match="found a tracer"):
         jax.jit(validate_routes)(np.array([1, 0]))
 
 

@@ -7,6 +7,7 @@ import xxhash
 
 from jaxrefit.core import hf_directory
 from jaxrefit.core.errors import MismatchError
+from jaxrefit.core.progress import progress
 from jaxrefit.export.formats.model import Model, fingerprint
 
 
@@ -22,7 +23,8 @@ class Baseline:
         with hf_directory.Reader(model.directory) as reader:
             if reader.tensors != model.tensors:
                 raise MismatchError(f"{model.directory} holds other tensors than it did before.")
-            self.elements = {name: elements(reader.read(name)) for name in self.tensors}
+            names = progress(self.tensors, "reading the checkpoint")
+            self.elements = {name: elements(reader.read(name)) for name in names}
 
     def fingerprints(self) -> dict[str, str]:
         return {name: fingerprint(array) for name, array in self.elements.items()}

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrefit.checkpoint.directory import reporting
 from jaxrefit.checkpoint.hf_values import HEAD
 from jaxrefit.core import hf_directory
-from jaxrefit.core.errors import InputError, check_count
-from jaxrefit.core.local import local_path
+from jaxrefit.core.errors import InputError, check_count, check_flag
+from jaxrefit.core.local import local_path, reporting
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.tree import Tree
 from jaxrefit.export.basic import Transform
@@ -44,6 +43,7 @@ def save_version(
 
     Args:
         url: A ``Publisher``'s store.
+        directory: Where to write. It is made if need be.
         version: None is the newest.
         like: The directory of the model that was trained. The weights must have its names, shapes
             and dtypes, and its config and tokenizer are copied. None writes the weights alone.
@@ -56,6 +56,7 @@ def save_version(
     """
     target, serve = local_path(directory), Exporter(export, dtype)
     check_count("max_shard_bytes", max_shard_bytes, 1)
+    overwrite = check_flag("overwrite", overwrite)
     if like is None and frozen is not None:
         raise InputError("frozen: expected like= as well, to take those tensors from.")
     model = None if like is None else Model(like, frozen)

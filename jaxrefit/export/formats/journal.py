@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxrefit.core.errors import CorruptError, InputError, MismatchError, SupersededError
-from jaxrefit.core.hf_directory import read_json
+from jaxrefit.core.json_objects import read_json
+from jaxrefit.core.progress import progress
 from jaxrefit.core.staging import flush, write_durably
 from jaxrefit.delta.index import natural, parsing, typed
 from jaxrefit.export.formats.baseline import Baseline
@@ -64,7 +65,7 @@ class Journal:
             return start
         self._check_origin(record, start)
         head = max([record.version, *versions])
-        for version in range(base + 1, head + 1):
+        for version in progress(range(base + 1, head + 1), "replaying versions"):
             if version not in versions:
                 raise CorruptError(
                     f"{self.path(version)} is missing, and the server needs every one. {_RESTART}"

@@ -14,7 +14,9 @@ from jaxrefit.checkpoint.hf_values import ties_of
 from jaxrefit.core import hf_directory
 from jaxrefit.core.bits import host_words
 from jaxrefit.core.errors import MismatchError
+from jaxrefit.core.json_objects import read_json
 from jaxrefit.core.local import local_path
+from jaxrefit.core.progress import progress
 from jaxrefit.core.tree import Tree
 from jaxrefit.delta.whole import to_host
 from jaxrefit.export.mapping import schema_of
@@ -40,7 +42,7 @@ class Model:
             self.tensors = reader.tensors
         file = self.directory / hf_directory.CONFIG
         # A config leaves the key out where tying is its model's default, as Gemma's does.
-        config = hf_directory.read_json(file) if file.exists() else {}
+        config = read_json(file) if file.exists() else {}
         ties = ties_of(None, {"tie_word_embeddings": True} | config)
         pairs = [*ties.items(), *((kept, name) for name, kept in ties.items())]
         self._stand_ins = {a: b for a, b in pairs if a not in self.tensors and b in self.tensors}
@@ -91,7 +93,7 @@ def host_leaves(tree: Tree) -> Iterator[tuple[int, np.ndarray]]:
     for index, layout in enumerate(tree.layouts):
         if not layout.nbytes:
             yield index, np.zeros(layout.shape, layout.dtype)
-    for batch in tree.batches:
+    for batch in progress(tree.batches, "exporting"):
         for index, leaf in zip(batch.indices, tree.fetch(batch), strict=True):
             served: Any = (
                 leaf if leaf.dtype == batch.layout.dtype else leaf.astype(batch.layout.dtype)

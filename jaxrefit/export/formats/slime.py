@@ -10,6 +10,7 @@ import zstandard
 
 from jaxrefit.core import hf_directory, safetensors_io
 from jaxrefit.core.errors import CorruptError
+from jaxrefit.core.json_objects import read_json
 from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.core.staging import flush, write_durably
 from jaxrefit.delta.index import parsing
@@ -63,7 +64,7 @@ class Delta:
     @staticmethod
     def apply(path: Path, version: int, baseline: Baseline) -> None:
         """Does what the server does. After an error, the baseline is of no use."""
-        index = hf_directory.read_json(path / hf_directory.INDEX)
+        index = read_json(path / hf_directory.INDEX)
         names: list[str] = []
         for shard in sorted(path.glob("*.safetensors")):
             with safetensors_io.Reader(shard) as file, parsing(str(shard)):

@@ -109,7 +109,7 @@ def compare_remat_policies(
         for policy in policies
     }
     rows = []
-    for policy in progress(list(models), "Comparing remat policies", verbose=verbose):
+    for policy in progress(list(models), "comparing remat policies", verbose=verbose):
         result = trace(step, models[policy], *args)
         rows.append(((result.flops, result.peak_memory), policy, result))
     results = {policy: result for _, policy, result in sorted(rows, key=lambda row: row[0])}

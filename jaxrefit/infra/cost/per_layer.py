@@ -16,9 +16,9 @@ from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.tables import Table, Tabular
 from jaxrefit.core.weights import flatten
 from jaxrefit.infra.cost.count import SCOPE_PREFIX, count
-from jaxrefit.infra.cost.rules import nbytes
 from jaxrefit.infra.cost.tracing import ARRAYS, traced, unbind
 from jaxrefit.infra.layers import Mixin, change_class, plain_class, with_mixin
+from jaxrefit.infra.placement import nbytes
 from jaxrefit.infra.remat.static import method_names
 from jaxrefit.infra.surgery import Pattern, Site, operate, select, sites
 
@@ -27,9 +27,11 @@ _SCOPE = "_jaxrefit_scope"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerCost:
-    """A layer's share, with that of the layers inside it. The first two are as in ``TraceResult``.
+    """A layer's share of a call, with that of the layers inside it.
 
     Attributes:
+        flops: As in ``TraceResult``.
+        bytes_accessed: As in ``TraceResult``.
         weight_bytes: The size of its weights. A tied one counts once, under its first path.
     """
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from jaxrefit.infra.placement import nbytes
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -74,11 +76,6 @@ def bytes_of(equation: JaxprEqn) -> int:
 
 def size(atom: Any) -> int:
     return math.prod(getattr(atom.aval, "shape", (0,)))
-
-
-def nbytes(array: Any) -> int:
-    """0 for what has no shape, such as a token."""
-    return math.prod(array.shape) * array.dtype.itemsize if hasattr(array, "shape") else 0
 
 
 def _extent(atom: Any, axes: Any) -> int:

@@ -1,7 +1,6 @@
 """The adapter that a layer holds as ``lora``."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,23 +12,8 @@ from jaxrefit.infra.compressed import Weight, placement_of
 from jaxrefit.infra.kinds import Layer
 from jaxrefit.infra.lora import algebra
 from jaxrefit.infra.lora.seeds import Seed
+from jaxrefit.infra.lora.settings import Settings
 from jaxrefit.infra.placement import Placement, compute, is_abstract, put, sharding_of
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """``lookup_only`` marks an embedding's adapter that a tied head does not see, as in PEFT."""
-
-    rank: int
-    alpha: float
-    dropout: float = 0.0
-    rslora: bool = False
-    dora: bool = False
-    lookup_only: bool = False
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
 
 class Adapter(nnx.Module):

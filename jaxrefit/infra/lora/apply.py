@@ -1,30 +1,31 @@
 """Gives layers their adapters, and folds adapters into their layers."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.errors import InputError, check_flag
 from jaxrefit.core.progress import progress
 from jaxrefit.infra.compressed import with_value
 from jaxrefit.infra.kinds import Layer, choose_layers
 from jaxrefit.infra.layers import change_class, with_mixin, without_mixin
-from jaxrefit.infra.lora.adapter import Adapter, Settings
+from jaxrefit.infra.lora.adapter import Adapter
 from jaxrefit.infra.lora.mixins import Adapted, mixin_for
 from jaxrefit.infra.lora.seeds import Seed
+from jaxrefit.infra.lora.settings import (
+    Settings,
+    check_alpha,
+    check_dropout,
+    check_dtype,
+    check_rank,
+)
 from jaxrefit.infra.surgery import M, Pattern, holders, operate, select, sites
 
 logger = logging.getLogger(__name__)
-
-_MAX_RANK = 2**16
 
 
 def apply_lora_to_layers(
@@ -158,41 +159,6 @@ def adapted_layers(model: nnx.Module) -> list[Layer]:
     if not layers:
         raise InputError("model: expected adapters, found none. Call apply_lora_to_layers first.")
     return layers
-
-
-def check_rank(name: str, value: object) -> int:
-    if (rank := check_count(name, value, 1)) > _MAX_RANK:
-        raise InputError(f"{name}: expected a rank of at most {_MAX_RANK}, found {rank}.")
-    return rank
-
-
-def check_alpha(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InputError(f"{name}: expected a positive number, found {value!r}.")
-    return float(value)
-
-
-def check_dropout(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
-        raise InputError(f"{name}: expected a rate of at least 0 and below 1, found {value!r}.")
-    return float(value)
-
-
-def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise InputError(f"{name}: expected true or false, found {value!r:.80}.")
-    return bool(value)
-
-
-def check_dtype(value: Any) -> np.dtype:
-    try:
-        dtype = np.dtype(jnp.dtype(value))
-    except TypeError:
-        dtype = np.dtype(object)
-    is_float = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
-    if not is_float or jax.dtypes.canonicalize_dtype(dtype) != dtype:
-        raise InputError(f"param_dtype: expected a type such as float32, found {value!r}.")
-    return dtype
 
 
 def _by_pattern(

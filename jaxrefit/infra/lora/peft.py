@@ -13,15 +13,17 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxrefit.core import safetensors_io
-from jaxrefit.core.errors import CorruptError, InputError, MismatchError, StoreError
-from jaxrefit.core.local import local_path
+from jaxrefit.core.errors import CorruptError, InputError, MismatchError, StoreError, check_flag
+from jaxrefit.core.local import local_path, reporting
+from jaxrefit.core.staging import flush, write_durably
 from jaxrefit.infra.kinds import Layer, check_unwrapped, known_sites
 from jaxrefit.infra.lora import peft_tensors
-from jaxrefit.infra.lora.adapter import Adapter, Settings
-from jaxrefit.infra.lora.apply import adapted_layers, attach, check_dtype
+from jaxrefit.infra.lora.adapter import Adapter
+from jaxrefit.infra.lora.apply import adapted_layers, attach
 from jaxrefit.infra.lora.peft_config import PeftConfig, config_text
 from jaxrefit.infra.lora.peft_tensors import BASE, Rename, Tensors, as_head, module_names
 from jaxrefit.infra.lora.seeds import Seed
+from jaxrefit.infra.lora.settings import Settings, check_dtype
 from jaxrefit.infra.surgery import M, operate
 
 logger = logging.getLogger(__name__)
@@ -56,8 +58,10 @@ def save_peft_adapter(
     _check_options(rename, tied_head)
     if not isinstance(base_model, str | None):
         raise InputError(f"base_model: expected a model's name, found {base_model!r}.")
-    directory = local_path(path)
-    if not overwrite and any((directory / name).exists() for name in (_CONFIG, _WEIGHTS)):
+    directory, overwrite = local_path(path), check_flag("overwrite", overwrite)
+    with reporting(directory):
+        taken = any((directory / name).exists() for name in (_CONFIG, _WEIGHTS))
+    if taken and not overwrite:
         raise InputError(
             f"{directory} holds an adapter already. Pass overwrite=True to replace it."
         )
@@ -159,7 +163,7 @@ def load_peft_adapter(
 def _check_options(rename: object, tied_head: object) -> None:
     if rename is not None and not callable(rename):
         raise InputError(f"rename: expected a function from a path to a name, found {rename!r}.")
-    if not (tied_head is None or tied_head is False or (tied_head and isinstance(tied_head, str))):
+    if not (tied_head is None or tied_head is False or (isinstance(tied_head, str) and tied_head)):
         raise InputError(f"tied_head: expected a name, False or None, found {tied_head!r}.")
 
 
@@ -235,10 +239,11 @@ def _write(directory: Path, tensors: dict[str, np.ndarray], config: str) -> None
         directory.mkdir(parents=True, exist_ok=True)
         try:
             safetensors_io.write(drafts[_WEIGHTS], tensors, {"format": "pt", "jaxrefit": _VERSION})
-            drafts[_CONFIG].write_text(config, encoding="utf-8")
+            write_durably(drafts[_CONFIG], config.encode())
             (directory / _CONFIG).unlink(missing_ok=True)
             for name, draft in drafts.items():
                 draft.replace(directory / name)
+            flush(directory)
         finally:
             for draft in drafts.values():
                 draft.unlink(missing_ok=True)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrefit.core.errors import InputError, StoreError
-from jaxrefit.infra.lora.adapter import Settings
-from jaxrefit.infra.lora.apply import check_alpha, check_dropout, check_flag, check_rank
+from jaxrefit.core.errors import InputError, StoreError, check_flag
+from jaxrefit.core.json_objects import parse_object
+from jaxrefit.infra.lora.settings import Settings, check_alpha, check_dropout, check_rank
 
 _MAX_BYTES = 2**24
 _UNSUPPORTED = (
@@ -112,19 +112,9 @@ def _read(path: Path) -> dict[str, Any]:
             text = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise StoreError(f"{path}: cannot read it: {error.strerror}.") from error
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        for key, count in collections.Counter(key for key, _ in pairs).items():
-            if count > 1:
-                raise ValueError(f"it has the key {key!r} twice")
-        return dict(pairs)
-
     try:
         if len(text) > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES} bytes")
-        values = json.loads(text, object_pairs_hook=unique)
-        if not isinstance(values, dict):
-            raise ValueError(f"found a {type(values).__name__}")
-    except (RecursionError, ValueError) as error:
+        return parse_object(text)
+    except ValueError as error:
         raise InputError(f"{path}: expected a JSON object: {error}.") from None
-    return values

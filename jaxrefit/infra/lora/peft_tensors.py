@@ -9,7 +9,8 @@ from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError, MismatchError
 from jaxrefit.infra.kinds import Layer
 from jaxrefit.infra.lora import algebra
-from jaxrefit.infra.lora.adapter import Adapter, Settings
+from jaxrefit.infra.lora.adapter import Adapter
+from jaxrefit.infra.lora.settings import Settings
 from jaxrefit.infra.placement import compute, has_values, put, sharding_of
 
 Rename = Callable[[str], str]

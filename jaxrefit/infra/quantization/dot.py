@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrefit.core.errors import InputError, check_choice, check_count
+from jaxrefit.core.errors import InputError, check_choice, check_count, shown
 from jaxrefit.infra.quantization.blocks import as_float32
 
 Mode = Literal["train", "serve", "convert"]
@@ -34,11 +34,11 @@ def get_dot_general_by_bits(bits: int | None = None, mode: Mode = "train") -> di
     Returns:
         ``{"dot_general": f}``, where ``f`` takes the arguments of ``jax.lax.dot_general``.
     """
-    check_choice("mode", mode, ("train", "serve", "convert"))
+    check_choice("mode", mode, get_args(Mode))
     if bits is None:
         return {}
     if check_count("bits", bits, 2) > 8:
-        raise InputError(f"bits: expected an integer from 2 to 8, or None, found {bits}.")
+        raise InputError(f"bits: expected an integer from 2 to 8, or None, found {shown(bits)}.")
     return {"dot_general": QuantizedDot(int(bits), str(mode))}
 
 

@@ -1,6 +1,6 @@
 """Surgeries that give the layers of an existing model a quantized product."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.errors import InputError, check_choice, check_count
 from jaxrefit.infra.compressed import placement_of
 from jaxrefit.infra.kinds import Layer, choose_layers
 from jaxrefit.infra.placement import compute, is_abstract, sharding_of
@@ -55,6 +55,7 @@ def apply_quantized_dot_general(
         pattern: Chooses layers by path. None takes every linear layer.
         copy: Also copies the untouched arrays, so that donating the result spares ``model``.
     """
+    check_choice("mode", mode, get_args(Mode))
     dot = get_dot_general_by_bits(bits, "serve" if mode == "convert" else mode).get("dot_general")
     with operate(model, copy=copy) as result:
         if dot is not None:
@@ -80,11 +81,10 @@ def apply_fp8_dot_general(
         pattern: Chooses layers by path. None takes every linear layer.
         copy: Also copies the untouched arrays, so that donating the result spares ``model``.
     """
-    if check_count("history", history, 1) > _MAX_HISTORY:
-        raise InputError(f"history: expected at most {_MAX_HISTORY} steps, found {history}.")
+    history = check_count("history", history, 1, _MAX_HISTORY)
     with operate(model, copy=copy) as result:
         for layer in choose_layers(result, pattern, "pattern"):
-            shape = (*layer.stack, 3, int(history) + 1)
+            shape = (*layer.stack, 3, history + 1)
             place = placement_of(layer.weight).derive(shape, [*range(len(layer.stack)), None, None])
             abstract = is_abstract(layer.weight)
             state = compute(

@@ -123,6 +123,11 @@ def dequantize_linear_layers(
     """Returns a model in which the quantized layers, or the chosen ones, are plain again.
 
     Their weights are the dequantized ones, in the dtype they had. Adapters stay.
+
+    Args:
+        model: It is left unchanged.
+        quantization_pattern: Chooses among the quantized layers by path. None takes them all.
+        copy: Also copies the untouched arrays, so that donating the result spares ``model``.
     """
     with operate(model, copy=copy) as result:
         decompress(result, QuantizedWeight, quantization_pattern, "quantization_pattern")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -12,9 +12,7 @@ from jaxrefit.infra.layers import Mixin, change_class, plain_class, with_mixin, 
 from jaxrefit.infra.remat.blocks import find_blocks, find_parts, outermost
 from jaxrefit.infra.remat.mirror import call_through
 from jaxrefit.infra.remat.policies import PartPolicy, Policy, RematPolicy, resolve_policy
-from jaxrefit.infra.surgery import Pattern, operate, select, sites
-
-M = TypeVar("M", bound=nnx.Module)
+from jaxrefit.infra.surgery import M, Pattern, operate, select, sites
 
 
 def auto_remat(

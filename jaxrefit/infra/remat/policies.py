@@ -102,7 +102,7 @@ def get_gradient_checkpoint_policy(name: RematPolicy | str | None) -> Policy:
 
 def resolve_policy(policy: RematPolicy | str | Policy | None) -> Policy | None:
     """The policy that a ``policy=`` argument means, or None if it turns remat off."""
-    if policy is None or policy == RematPolicy.NONE:
+    if policy is None or (isinstance(policy, str) and policy == RematPolicy.NONE):
         return None
     found = policy if callable(policy) else get_gradient_checkpoint_policy(policy)
     for name in _FACTORIES:

@@ -1,12 +1,11 @@
 """Which weights a sparse form keeps."""
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import jax
 
-from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.errors import InputError, check_count, is_finite, shown
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,10 @@ class Pruning:
     def checked(sparsity: Any, n_m: Any) -> "Pruning":
         if sparsity is not None and n_m is not None:
             raise InputError("Expected either sparsity or n_m, found both. Pass one of them.")
-        if sparsity is not None and not (isinstance(sparsity, Real) and 0 < float(sparsity) < 1):
+        if sparsity is not None and not (is_finite(sparsity) and 0 < float(sparsity) < 1):
             raise InputError(
-                f"sparsity: expected a share above 0 and below 1, such as 0.9, found {sparsity!r}."
+                f"sparsity: expected a share above 0 and below 1, such as 0.9, "
+                f"found {shown(sparsity)}."
             )
         if n_m is not None:
             if not isinstance(n_m, tuple | list) or len(n_m) != 2:

@@ -113,7 +113,13 @@ def sparsify_layers(
 
 
 def densify_layers(model: M, /, *, pattern: Pattern | None = None, copy: bool = False) -> M:
-    """Returns a model in which the sparse layers, or the chosen ones, are plain again."""
+    """Returns a model in which the sparse layers, or the chosen ones, are plain again.
+
+    Args:
+        model: It is left unchanged.
+        pattern: Chooses among the sparse layers by path. None takes them all.
+        copy: Also copies the untouched arrays, so that donating the result spares ``model``.
+    """
     with operate(model, copy=copy) as result:
         decompress(result, SparseWeight, pattern, "pattern")
     return result
