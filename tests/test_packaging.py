@@ -98,7 +98,8 @@ def test_it_works_outside_the_checkout_from_a_wheel_and_from_git(wheel, tmp_path
 
     call("pip", "uninstall", "--yes", "jaxrefit")
     assert "No module named" in call("python", "-c", "import jaxrefit.cli", status=1)
-    call("pip", "install", f"jaxrefit[recipes] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # Older pips demand a host.
+    call("pip", "install", f"jaxrefit[recipes] @ {url}")
     assert_runs("tiny", 2)
     script = "import sys, jaxrefit.recipes.config_file as x; [*map(x.load_config, sys.argv[1:])]"
     call("python", "-c", script, *(file.stem for file in CONFIGS))
