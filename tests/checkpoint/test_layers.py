@@ -5,6 +5,7 @@ from flax import nnx
 
 import jaxrefit as jr
 from tests.checkpoint.states import assert_same_state
+from tests.compiling import cheap_module  # noqa: F401
 from tests.support import assert_same_bits, mesh
 
 

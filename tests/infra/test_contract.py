@@ -10,6 +10,11 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import jaxrefit as jr
+from tests.compiling import (
+    cheap_module,  # noqa: F401
+    quick_jit,
+    quickly,
+)
 from tests.infra.zoo import (
     TOKENS,
     Zoo,
@@ -17,7 +22,6 @@ from tests.infra.zoo import (
     linear,
     logits_of,
     normal,
-    quickly,
     relative_error,
     spec_of,
     trained,
@@ -30,7 +34,7 @@ def same(model):
 
 
 def lora(model, **options):
-    return jr.apply_lora_to_layers(model, lora_rank=2, lora_pattern=".", **options)
+    return jr.apply_lora_to_layers(model, lora_rank=4, lora_pattern=".", **options)
 
 
 def quantized(model, **options):
@@ -151,7 +155,8 @@ def test_an_abstract_model_gets_the_same_layout(prepare, surgery, tolerance):
 @every_surgery
 def test_a_delta_carries_one_result_to_another(prepare, surgery, tolerance):
     def operated(seed):
-        return surgery(prepare(nnx.Dict(shared=linear(normal(24, 24, seed=seed)))))
+        # At the adapters' rank, the kernel and both factors share the delta's programs.
+        return surgery(prepare(nnx.Dict(shared=linear(normal(4, 4, seed=seed)))))
 
     old, new = operated(0), operated(1)
     assert jr.digest(old) != jr.digest(new)
@@ -175,7 +180,7 @@ def test_the_way_back_gives_the_original_structure(there_and_back):
 
 def test_an_axis_that_does_not_divide_is_replicated():
     with jax.set_mesh(mesh((8,))):
-        layer = nnx.Linear(576, 8, kernel_metadata={"out_sharding": ("x",)}, rngs=nnx.Rngs(0))
+        layer = linear(normal(576, 8), kernel_metadata={"out_sharding": ("x",)})
         kernel = jr.quantize_linear_layers(layer, block_size=64).kernel
         assert spec_of(kernel.int8_codes) == spec_of(kernel[...]) == ("x", None)
     assert kernel.block64_scales.shape == (9, 8)
@@ -199,7 +204,7 @@ def test_a_surgery_inside_vmap_gives_a_stack_that_can_be_undone():
         quantized = jr.quantize_linear_layers(layer)
         return layer, jr.apply_lora_to_layers(quantized, lora_rank=2, rngs=rngs)
 
-    plain, stack = make(jax.random.split(jax.random.key(0), 3))
+    plain, stack = quick_jit(lambda: make(jax.random.split(jax.random.key(0), 3)))()
     assert (stack.lora.lora_a[0] != stack.lora.lora_a[1]).all()
     assert 0 < relative_error(jr.fold_lora(stack).kernel[...], plain.kernel[...]) < 0.01
 

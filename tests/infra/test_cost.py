@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -293,15 +294,16 @@ def test_layers_that_share_a_jitted_function_are_told_apart():
 def test_the_cheapest_policy_that_fits_is_best():
     model, x = abstract(Scanned), array(4096, 128)
     options = {"policies": ["nothing_saveable", None], "verbose": False}
-    report = compare_remat_policies(gradient, model, x, **options)
+    report = compare_remat_policies(gradient, model, x, memory_budget=2**40, **options)
     plain, remat = report.results["none"], report.results["nothing_saveable"]
     assert plain.flops < remat.flops and remat.peak_memory < 0.5 * plain.peak_memory
-    assert report.best == "none"
+    assert report.memory_budget == 2**40
+    assert report.best == dataclasses.replace(report, memory_budget=None).best == "none"
 
-    tight = compare_remat_policies(gradient, model, x, memory_budget=remat.peak_memory, **options)
+    tight = dataclasses.replace(report, memory_budget=remat.peak_memory)
     assert tight.best == "nothing_saveable"
     assert [row.split()[-1] for row in str(tight).splitlines()] == ["fits", "no", "best"]
-    hopeless = type(report)(results=report.results, memory_budget=1000)
+    hopeless = dataclasses.replace(report, memory_budget=1000)
     with pytest.raises(jr.RefitError, match=f"{remat.peak_memory:,} bytes that nothing_saveable"):
         _ = hopeless.best
 

@@ -11,13 +11,14 @@ from flax import nnx
 
 import jaxrefit as jr
 from jaxrefit.recipes.decoder import Decoder, DecoderConfig
+from tests.compiling import cheaply, quickly
 from tests.infra.zoo import (
     TOKENS,
     Zoo,
     arrays,
     linear,
+    logits_of,
     normal,
-    quickly,
     relative_error,
     run,
     trained,
@@ -115,6 +116,7 @@ def test_outputs_and_gradients_follow_the_formula(options, scale):
 
 
 @pytest.mark.parametrize("dora", [False, True])
+@cheaply()
 def test_gradients_reach_only_adapters_and_folding_keeps_the_outputs(dora):
     base = Zoo()
     model = trained(everywhere(base, use_dora=dora, lora_alpha=3))
@@ -129,7 +131,8 @@ def test_gradients_reach_only_adapters_and_folding_keeps_the_outputs(dora):
 
     folded = jr.fold_lora(model)
     assert arrays(folded).keys() == arrays(base).keys() and type(folded.mix) is nnx.Einsum
-    assert relative_error(run(folded), logits) < 1e-5 < 0.1 < relative_error(run(base), logits)
+    assert relative_error(logits_of(folded), logits) < 1e-5
+    assert relative_error(logits_of(base), logits) > 0.1
 
 
 @pytest.mark.parametrize(
@@ -155,6 +158,7 @@ def test_flaxs_attention_takes_adapters():
     assert relative_error(folded, y) < 1e-5 < 0.01 < relative_error(plain, y)
 
 
+@cheaply()
 def test_a_subclass_with_its_own_call_sees_the_adapter_inside():
     class Activated(nnx.Linear):
         def __call__(self, x):
@@ -182,15 +186,16 @@ def test_dropout_is_on_the_adapter_alone_differs_by_layer_and_stops_in_eval():
     model = jr.apply_lora_to_layers(stack, lora_rank=6, lora_dropout=0.5)
     eyes = np.stack([np.eye(6, dtype=np.float32)] * 2)
     model = jr.merge_lora_params(model, {"lora": {"lora_a": eyes, "lora_b": eyes}})
-    each = nnx.jit(nnx.vmap(lambda layer: layer(jnp.ones((9, 6)))))
-    first, second = each(model), each(model)
+    each = nnx.vmap(lambda layer: layer(jnp.ones((9, 6))))
+    first, second = map(np.asarray, quickly(lambda model: (each(model), each(model)), model))
     assert set(np.unique(first)) == {0, 2}
     assert (first[0] != first[1]).any() and (first != second).any()
     model.eval()
-    assert (each(model) == 1).all()
+    assert (np.asarray(quickly(each, model)) == 1).all()
 
     base = linear(normal(6, 7))
-    assert_same_bits(everywhere(nnx.Sequential(base), lora_dropout=0.5, use_dora=True)(X), base(X))
+    model = everywhere(nnx.Sequential(base), lora_dropout=0.5, use_dora=True)
+    assert_same_bits(model(X), base(X))
 
 
 def test_patterns_give_layers_their_own_rank_and_alpha():
@@ -208,6 +213,7 @@ def test_patterns_give_layers_their_own_rank_and_alpha():
     ]
 
 
+@cheaply()
 def test_the_seed_decides_the_adapters_and_each_layer_gets_its_own():
     model = nnx.Dict(a=linear(normal(6, 7)), b=linear(normal(6, 7)))
     rngs = nnx.Rngs(0)
@@ -219,6 +225,7 @@ def test_the_seed_decides_the_adapters_and_each_layer_gets_its_own():
 
 
 @pytest.mark.parametrize("quantize_first", [True, False])
+@cheaply()
 def test_qlora_trains_in_either_order_and_folds_to_a_plain_layer(quantize_first):
     steps = [
         lambda m: jr.quantize_linear_layers(m, method="nf4"),
@@ -268,6 +275,7 @@ class TiedHead(nnx.Module):
     ("how", "pattern"),
     [("attend", "embed"), ("read", "embed"), ("variable", "embed"), ("variable", "head")],
 )
+@cheaply()
 def test_folding_a_tied_weight_changes_neither_use(how, pattern, caplog):
     base = TiedHead(how)
     model = trained(jr.apply_lora_to_layers(base, lora_rank=2, lora_pattern=pattern))
@@ -278,6 +286,7 @@ def test_folding_a_tied_weight_changes_neither_use(how, pattern, caplog):
     assert ("is no longer tied" in caplog.text) == (how == "variable")
 
 
+@cheaply()
 def test_layers_with_one_kernel_share_an_adapter_and_stay_tied():
     base = nnx.Dict(a=linear(normal(6, 7)), b=linear(normal(6, 7)))
     base.b.kernel = base.a.kernel

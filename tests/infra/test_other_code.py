@@ -11,7 +11,11 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxrefit as jr
-from tests.infra.zoo import arrays, linear, normal, quickly, trained
+from tests.compiling import (
+    cheap_module,  # noqa: F401
+    quickly,
+)
+from tests.infra.zoo import arrays, linear, normal, trained
 from tests.support import assert_same_bits, mesh
 
 X, W = normal(4, 8, seed=1), normal(8, 8)

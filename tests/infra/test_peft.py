@@ -10,7 +10,8 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import jaxrefit as jr
-from tests.infra.zoo import Zoo, arrays, linear, normal, relative_error, run, trained
+from tests.compiling import cheaply
+from tests.infra.zoo import Zoo, arrays, linear, logits_of, normal, relative_error, trained
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "adapter-1"
 KERNEL, X = normal(6, 7), normal(5, 6, seed=1)
@@ -61,6 +62,7 @@ def test_doras_magnitude_is_stored_whole(tmp_path):
     np.testing.assert_array_equal(saved["base_model.model.proj.lora_A.weight"], A)
 
 
+@cheaply()
 def test_stacks_heads_and_a_tied_embedding_make_the_round_trip(tmp_path):
     options = {"rename": lambda path: path.replace("stack", "blocks.*"), "tied_head": "lm_head"}
     model = jr.apply_lora_to_layers(
@@ -73,7 +75,7 @@ def test_stacks_heads_and_a_tied_embedding_make_the_round_trip(tmp_path):
 
     loaded = jr.load_peft_adapter(tmp_path, Zoo(), **options)
     assert jr.digest(loaded) == jr.digest(model)
-    assert relative_error(run(jr.fold_lora(loaded)), run(model)) < 1e-5
+    assert relative_error(logits_of(jr.fold_lora(loaded)), logits_of(model)) < 1e-5
     with pytest.raises(jr.RefitError, match="stack: expected a name of its own"):
         jr.save_peft_adapter(tmp_path / "new", model, tied_head=False)
     with pytest.raises(jr.RefitError, match="Pass tied_head"):

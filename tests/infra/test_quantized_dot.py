@@ -8,6 +8,7 @@ from flax import nnx
 from jax import lax
 
 import jaxrefit as jr
+from tests.compiling import cheaply
 from tests.infra.zoo import Experts, linear, normal, relative_error, run
 from tests.support import assert_same_bits
 
@@ -95,8 +96,11 @@ def test_flaxs_layers_take_the_arguments():
     np.testing.assert_allclose(run(layer, X), on_grid(X, 1, 2) @ on_grid(W, 0, 2), atol=1e-5)
 
 
+@cheaply()
 def test_misuse_is_an_error():
-    tied = nnx.Dict(head=linear(W), embed=nnx.Embed(6, 7, rngs=nnx.Rngs(0)))
+    tied = nnx.Dict(
+        head=linear(W), embed=nnx.Embed(6, 7, embedding_init=lambda *_: W, rngs=nnx.Rngs(0))
+    )
     tied.embed.embedding = tied.head.kernel
     custom = linear(W, dot_general=lambda *args, **kwargs: lax.dot_general(*args, **kwargs))
     install = jr.apply_quantized_dot_general
@@ -173,6 +177,7 @@ def test_scaling_the_gradients_down_leaves_the_fp8_scales():
         assert_same_bits(run(model, X), before)
 
 
+@cheaply()
 def test_the_wrapper_overwrites_and_hides_those_variables_from_the_optimizer():
     model = nnx.Dict(w=nnx.Param(jnp.zeros(2)), state=jr.OverWriteWithGradient(jnp.ones(3)))
     inner = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0, momentum=0.9))

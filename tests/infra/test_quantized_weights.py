@@ -8,6 +8,7 @@ from scipy.stats import norm
 
 import jaxrefit as jr
 from jaxrefit.infra.quantization.blocks import NF4_LEVELS
+from tests.compiling import cheaply
 from tests.infra.zoo import arrays, linear, normal, relative_error
 from tests.support import assert_same_bits
 
@@ -33,6 +34,7 @@ def decode_by_the_docs(kernel, method, rows, block):
     ("method", "error", "share"),
     [("int8", 0.01, 0.57), ("fp8", 0.04, 0.57), ("int4", 0.13, 0.32), ("nf4", 0.11, 0.32)],
 )
+@cheaply()
 def test_the_error_and_the_bytes_on_a_normal_kernel(method, error, share):
     kernel, x = normal(512, 512), normal(64, 512, seed=1)
     model = jr.quantize_linear_layers(linear(kernel), method=method, block_size=64)
@@ -82,8 +84,14 @@ def test_the_largest_float16_stays_finite():
     assert_same_bits(model.kernel[...], np.float16([[65504], [-65504]]))
 
 
+@cheaply()
 def test_a_tied_weight_stays_one_weight():
-    model = nnx.Dict(embed=nnx.Embed(13, 3, rngs=nnx.Rngs(0)), head=linear(normal(13, 3)))
+    model = nnx.Dict(
+        embed=nnx.Embed(
+            13, 3, embedding_init=lambda *_: jnp.asarray(normal(13, 3)), rngs=nnx.Rngs(0)
+        ),
+        head=linear(normal(13, 3)),
+    )
     model.head.kernel = model.embed.embedding
     model.others = nnx.data([model.embed.embedding])
     model.holder = nnx.Object()  # Not a module.

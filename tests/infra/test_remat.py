@@ -17,6 +17,10 @@ from jaxrefit.infra.remat import (
     remat_layers,
 )
 from jaxrefit.recipes.decoder import MLP, Attention, Decoder, DecoderConfig, Layer
+from tests.compiling import (
+    cheap_module,  # noqa: F401
+    quick_jit,
+)
 from tests.support import mesh, on_device
 
 CONFIG = DecoderConfig(
@@ -77,7 +81,7 @@ def rematerialized(model):
 
 
 def gradient(model, x):
-    return jax.jit(nnx.grad(lambda model: (model(x) ** 2).mean()))(model)
+    return quick_jit(nnx.grad(lambda model: (model(x) ** 2).mean()))(model)
 
 
 def assert_close(found, expected):
@@ -130,7 +134,9 @@ class Scanned(nnx.Module):
 
 class Stateful(nnx.Module):
     def __init__(self, rngs):
-        self.linear = nnx.Linear(4, 4, rngs=rngs)
+        # No bias: under a batch norm its gradient is zero, and would be compared as rounding noise.
+        kernel = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+        self.linear = nnx.Linear(4, 4, use_bias=False, kernel_init=lambda *_: kernel, rngs=rngs)
         self.norm = nnx.BatchNorm(4, rngs=rngs)
         self.dropout = nnx.Dropout(0.5, rngs=rngs)
 
@@ -238,14 +244,13 @@ def test_keywords_flags_dropout_and_batch_statistics():
     (cls,) = auto_remat(Stateful)
     x = jnp.arange(32.0).reshape(8, 4)
 
-    @nnx.jit
     def two_steps(model):
         loss = nnx.value_and_grad(lambda m: m(x, True, "tanh", repeats=2, scale=x).sum())
-        return loss(model), loss(model), model(x=x, train=False)
+        return loss(model), loss(model), model(x=x, train=False), model
 
-    plain, changed = Stateful(nnx.Rngs(0)), cls(nnx.Rngs(0))
-    found = two_steps(changed)
-    assert_close(found, two_steps(plain))
+    *expected, plain = quick_jit(two_steps)(Stateful(nnx.Rngs(0)))
+    *found, changed = quick_jit(two_steps)(cls(nnx.Rngs(0)))
+    assert_close(found, expected)
     assert found[0][0] != found[1][0]
     counts_and_statistics = nnx.Any(nnx.RngCount, nnx.BatchStat)
     assert_close(nnx.state(changed, counts_and_statistics), nnx.state(plain, counts_and_statistics))

@@ -6,6 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxrefit as jr
+from tests.compiling import cheap_module  # noqa: F401
 from tests.infra.zoo import Zoo, linear, normal
 
 
@@ -56,7 +57,10 @@ def test_a_layer_of_unknown_type_is_reported_until_it_is_registered(caplog):
     class Conv(nnx.Conv):
         pass
 
-    model = nnx.Dict(conv=Conv(4, 4, (3,), rngs=nnx.Rngs(0)), dense=linear(normal(4, 4)))
+    model = nnx.Dict(
+        conv=Conv(4, 4, (3,), kernel_init=lambda *_: normal(3, 4, 4), rngs=nnx.Rngs(0)),
+        dense=linear(normal(4, 4)),
+    )
     with caplog.at_level(logging.WARNING):
         assert adapted(None, model) == ["dense"]
     assert "conv (Conv)" in caplog.text

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.experimental import sparse
 
 import jaxrefit as jr
+from tests.compiling import cheaply
 from tests.infra.zoo import linear, normal, run
 from tests.support import abstract, assert_same_bits
 
@@ -44,6 +45,7 @@ def test_the_default_loses_nothing_and_reports_real_bytes(kind, caplog):
 
 
 @pytest.mark.parametrize("kind", ["bcoo", "bcsr"])
+@cheaply()
 def test_a_stack_of_unequal_matrices_comes_back(kind):
     stack = np.stack([PRUNED, 0 * PRUNED + 0, np.triu(PRUNED)]) + 0
     state = nnx.State({"w": nnx.Param(jnp.asarray(stack))})
@@ -81,6 +83,7 @@ def test_pruned_arrays_keep_the_largest_and_have_static_shapes(options, expected
         (DENSE, {"sparsity": 0.5}, largest(DENSE, 21, 42)),
     ],
 )
+@cheaply()
 def test_a_sparse_layer_equals_the_pruned_one_and_trains_without_regrowth(
     kernel, options, expected
 ):

@@ -1,6 +1,5 @@
 """A model with every kind of layer that surgeries know, and helpers to look inside models."""
 
-import functools
 import itertools
 
 import jax
@@ -10,6 +9,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxrefit as jr
+from tests.compiling import quick_jit
 
 TOKENS = np.arange(12).reshape(4, 3) * 5 % 16
 
@@ -70,22 +70,14 @@ def run(model, x=TOKENS):
     return model(x)
 
 
-def quickly(function, model, *args):
-    """``nnx.jit(function)(model, *args)``, compiled in a quarter of the time. Writes are lost."""
-    options = {"xla_backend_optimization_level": 0}
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
-    graph, state = nnx.split(model)
-
-    @functools.partial(jax.jit, compiler_options=options)
-    def program(state, *args):
-        return function(nnx.merge(graph, state, copy=True), *args)
-
-    return program(state, *args)
+@quick_jit
+def _logits(graph, state):
+    return nnx.merge(graph, state, copy=True)(TOKENS)
 
 
 def logits_of(model):
-    return quickly(lambda model: model(TOKENS), model)
+    """Models of one structure share a program."""
+    return _logits(*nnx.split(model))
 
 
 def arrays(model, *filters):

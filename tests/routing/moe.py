@@ -6,6 +6,7 @@ import numpy as np
 from flax import nnx
 
 import jaxrefit as jr
+from tests.compiling import quick_jit
 
 VOCAB, WIDTH, EXPERTS, LAYERS, K = 512, 16, 8, 3, 2
 
@@ -73,14 +74,14 @@ def random_routes(*shape, experts=EXPERTS, k=K, seed=0):
     return scores.argsort(axis=-1)[..., :k].astype(jr.routing.route_dtype(experts))
 
 
-@jax.jit
+@quick_jit
 def forward(model, tokens, routes=None):
     with jr.routing.replay_routes(model, routes), jr.routing.record_routes(model) as recording:
         logits = model(tokens)
     return logits, recording.routes
 
 
-@jax.jit
+@quick_jit
 def gradients(model, tokens, routes=None):
     def loss(model):
         with jr.routing.replay_routes(model, routes), jr.routing.record_routes(model) as recording:

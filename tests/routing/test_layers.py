@@ -8,6 +8,10 @@ from jax.sharding import AxisType
 import jaxrefit as jr
 from jaxrefit.routing import TopK, record_routes, replay_routes
 from tests import support
+from tests.compiling import (
+    cheap_module,  # noqa: F401
+    quick_jit,
+)
 from tests.routing import runs
 from tests.routing.moe import LAYERS, Model, forward, gradients, random_routes, random_tokens
 
@@ -34,7 +38,7 @@ def expected():
     """For the model's own routes and for ROUTES: the routers' gradients, logits and routes."""
     model = Model()
     routers = np.stack([layer.router.get_value() for layer in model.layers])
-    both = jax.jit(
+    both = quick_jit(
         lambda: [jax.grad(oracle, has_aux=True)(routers, model, r) for r in (None, ROUTES)]
     )
     return [(gradient, *rest) for gradient, rest in both()]
@@ -64,7 +68,7 @@ def test_plain_jax_transforms_replay_but_refuse_to_record(expected):
             return model(TOKENS)
 
     model = Model("lax.scan")
-    np.testing.assert_allclose(jax.jit(replayed)(model, ROUTES), expected[1][1], atol=1e-4)
+    np.testing.assert_allclose(quick_jit(replayed)(model, ROUTES), expected[1][1], atol=1e-4)
     with pytest.raises(jr.RefitError, match=r"no routes came back from layers\.top_k"):
         forward(model, TOKENS)
     top_k = TopK(1)
@@ -82,7 +86,7 @@ def test_routes_may_be_split_otherwise_than_tokens(axis_type, expected):
 
 
 def test_a_router_may_flatten_tokens_that_explicit_axes_split():
-    @jax.jit
+    @quick_jit
     def replayed(scores, routes):
         top_k = TopK(2)
         with replay_routes(top_k, routes), record_routes(top_k) as recording:
@@ -99,7 +103,7 @@ def test_a_router_may_flatten_tokens_that_explicit_axes_split():
 
 
 def test_a_bf16_decode_loop_differs_from_a_float32_trainer_until_it_is_replayed():
-    @jax.jit
+    @quick_jit
     def decode(model, tokens):
         def step(carry):
             at, buffer = carry
@@ -123,7 +127,7 @@ def test_trace_calls_leave_the_program_as_it_was_when_tracing_is_off(monkeypatch
 
     def program(with_calls):
         def step(model, routes):
-            logits, used = forward(model, TOKENS, routes)
+            logits, used = forward.__wrapped__(model, TOKENS, routes)
             if with_calls:
                 data = {"routed_experts": routes, "input_lengths": runs.LENGTHS}
                 jr.routing.trace_tq_fetch_payload(stage="train", keys=list("abcd"), data=data)
