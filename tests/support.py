@@ -46,6 +46,12 @@ def step(tree, density=0.01, seed=1):
     return jax.tree.map(change, tree)
 
 
+def trained(shape, scale=0.02, rate=1e-6, seed=0):
+    """bf16 weights before and after their float32 masters move by about ``rate``."""
+    masters, update = np.random.default_rng(seed).standard_normal((2, *shape), np.float32)
+    return (scale * masters).astype(BF16), (scale * masters + rate * update).astype(BF16)
+
+
 def history(length, density=0.01):
     """NumPy weights after each step of a made-up run."""
     states = [

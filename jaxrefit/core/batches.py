@@ -24,6 +24,10 @@ class Batch:
     indices: tuple[int, ...]
     budget: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes * len(self.indices)
+
     def pick(self, items: Sequence[T]) -> list[T]:
         return [items[i] for i in self.indices]
 

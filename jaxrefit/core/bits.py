@@ -6,6 +6,9 @@ bool and the 2- and 4-bit types are the low bits of a byte. A wider element is 2
 along the last axis, low word first, so nothing needs 64-bit mode. A scalar counts as one row.
 """
 
+import functools
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -14,6 +17,7 @@ from jax import lax
 
 Array = jax.Array | np.ndarray
 Shape = tuple[int, ...]
+Words = TypeVar("Words", jax.Array, np.ndarray)
 
 _NUMPY_TYPES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 "
@@ -28,11 +32,16 @@ DTYPES: dict[str, np.dtype] = {
     **{name: np.dtype(getattr(ml_dtypes, name)) for name in _ML_TYPES.split()},
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow.
+FLOATS = frozenset(dtype for dtype in DTYPE_NAMES if jnp.issubdtype(dtype, jnp.floating))
 
 
 def jax_holds(dtype: np.dtype) -> bool:
     """False for a 64-bit type while x64 is off, which JAX would cut to 32 bits."""
     return jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in FLOATS
 
 
 def word_dtype(dtype: np.dtype) -> np.dtype:
@@ -46,6 +55,29 @@ def words_per_element(dtype: np.dtype) -> int:
 def word_shape(shape: Shape, dtype: np.dtype) -> Shape:
     *leading, last = shape or (1,)
     return (*leading, last * words_per_element(dtype))
+
+
+def exponents(words: Words, dtype: np.dtype) -> Words:
+    """The exponent fields of floats, given the last word of each."""
+    shift, width = exponent_field(dtype)
+    return (words >> shift) & (2**width - 1)
+
+
+@functools.cache
+def exponent_field(dtype: np.dtype) -> tuple[int, int]:
+    """The lowest bit of a float's exponent in its last word, and the number of its bits."""
+    info = ml_dtypes.finfo(dtype)
+    return int(info.nmant) % 32, int(info.nexp)
+
+
+def unravel(positions: Words, shape: Shape) -> list[Words]:
+    """``unravel_index`` in the dtype of ``positions``, by the fast division by a scalar."""
+    rest, coordinates = positions, []
+    for length in map(positions.dtype.type, shape[:0:-1]):
+        quotient = rest // length
+        coordinates.append(rest - quotient * length)
+        rest = quotient
+    return [rest, *coordinates[::-1]]
 
 
 def host_words(array: np.ndarray) -> np.ndarray:

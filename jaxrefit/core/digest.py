@@ -15,6 +15,7 @@ import xxhash
 from jax import lax
 
 from jaxrefit.core.batches import Batch
+from jaxrefit.core.bits import unravel
 from jaxrefit.core.group import Group, processes_of
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.sharding import Layout, Program, per_shard, shard_words
@@ -65,37 +66,42 @@ def tree_sums(tree: Tree, load: Callable[[Batch], list[jax.Array]] | None = None
 
 def leaf_sums(leaves: Sequence[jax.Array], layout: Layout) -> np.ndarray:
     """Reads leaves in full, on their devices, and returns their sums: ``[leaves, 2]``."""
-    by_shard = np.asarray(sums_program(layout)(list(leaves), layout.origins.astype(np.uint32)))
+    by_shard = sums_program(layout)(list(leaves), layout.origins.astype(np.uint32))
+    return join_shards(np.asarray(by_shard), layout)
+
+
+def join_shards(by_shard: np.ndarray, layout: Layout) -> np.ndarray:
+    """Sums ``[shards, leaves, 2]`` as this process's part of the leaves' own."""
     if layout.window:
         by_shard = by_shard * np.array(layout.window.factors, np.uint32)[:, None, None]
     return by_shard.sum(axis=0, dtype=np.uint32)
 
 
-def add_changes(
-    sums: np.ndarray,
-    leaves: np.ndarray,
-    layout: Layout,
-    coordinates: Sequence[np.ndarray],
-    old: np.ndarray,
-    new: np.ndarray,
-    factors: np.ndarray | None = None,
-) -> None:
-    """Updates ``sums`` in place for words that went from ``old`` to ``new`` in ``leaves``.
+def change_sums(layout: Layout, origin: Any, positions: Any, old: Any, new: Any) -> Any:
+    """What words add to the sums by going from ``old`` to ``new``: ``[..., n]`` to ``[..., 2]``.
 
-    ``factors`` has, for each word, that of its shard in the layout's window.
+    They lie at uint32 ``positions`` in the shard at ``origin``, and are NumPy or JAX arrays.
     """
-    keys = _position_keys([axis.astype(np.uint32) for axis in coordinates], layout)
-    runs = np.flatnonzero(np.diff(leaves, prepend=-1))
-    for lane, (before, after) in enumerate(zip(_lanes(keys, old), _lanes(keys, new), strict=True)):
-        steps = after - before if factors is None else (after - before) * factors
-        np.add.at(sums[:, lane], leaves[runs], np.add.reduceat(steps, runs, dtype=np.uint32))
+    local = unravel(positions, layout.shard_shape)
+    keys = _position_keys([axis + origin[n] for n, axis in enumerate(local)], layout)
+    pairs = zip(_lanes(keys, old), _lanes(keys, new), strict=True)
+    steps = tuple(after - before for before, after in pairs)
+    if isinstance(old, np.ndarray):
+        return np.stack([lane.sum(axis=-1, dtype=np.uint32) for lane in steps], axis=-1)
+    return jnp.stack(_add_up(steps), axis=-1)
+
+
+def _add_up(lanes: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """Sums both lanes along the last axis in one reduction. Two would read the words twice."""
+
+    def add(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
+        return left[0] + right[0], left[1] + right[1]
+
+    return lax.reduce(lanes, (np.uint32(0),) * 2, add, [lanes[0].ndim - 1])
 
 
 @functools.lru_cache(maxsize=1024)
 def sums_program(layout: Layout) -> Program:
-    def add(left: Any, right: Any) -> tuple[jax.Array, jax.Array]:
-        return left[0] + right[0], left[1] + right[1]
-
     def sums(leaves: list[jax.Array], start: jax.Array) -> jax.Array:
         shape = layout.shard_shape
         coordinates = [
@@ -105,12 +111,9 @@ def sums_program(layout: Layout) -> Program:
             + start[axis]
             for axis in range(len(shape))
         ]
-        keys, zero = _position_keys(coordinates, layout), np.uint32(0)
-        # One reduction of both lanes reads a leaf once; two would read it twice.
-        rows = [
-            lax.reduce(_lanes(keys, shard_words(leaf, layout)), (zero, zero), add, [len(shape) - 1])
-            for leaf in leaves
-        ]
+        keys = _position_keys(coordinates, layout)
+        # Jitted, so that it is traced once for all the leaves.
+        rows = map(jax.jit(lambda leaf: _add_up(_lanes(keys, shard_words(leaf, layout)))), leaves)
         stacked = jnp.stack([lane for lanes in rows for lane in lanes])
         return stacked.reshape(len(leaves), 2, -1).sum(axis=-1, dtype=np.uint32)
 

@@ -256,13 +256,13 @@ class Program:
 
     def __call__(self, leaves: Any, *tables: Any) -> Any:
         with own_context(self.layout):
-            return self.jitted(leaves, tuple(map(self._place, tables)))
+            if self.layout.shards > 1:  # Otherwise jit places them, at a tenth of the cost.
+                tables = tuple(map(self._place, tables))
+            return self.jitted(leaves, tables)
 
-    def _place(self, table: Array) -> Array:
+    def _place(self, table: Array) -> jax.Array:
         """A table, with each row on the devices of its shard."""
-        if self.table_sharding is None or isinstance(table, jax.Array):
-            return table
-        return jax.device_put(table, self.table_sharding)
+        return jax.device_put(table, self.table_sharding) if type(table) is np.ndarray else table
 
 
 def per_shard(
@@ -271,6 +271,7 @@ def per_shard(
     *,
     returns_leaves: bool = False,
     donate: bool = False,
+    compiler_options: dict[str, str] | None = None,
 ) -> Program:
     """Compiles ``function(leaves, *tables)`` to run on each shard, with no communication.
 
@@ -286,8 +287,8 @@ def per_shard(
     options: dict[str, Any] = {"donate_argnums": 0} if donate else {}
     mapped: Callable[..., Any] = on_shard
     if isinstance(sharding, NamedSharding):
-        entries = map(mesh_axes, sharding.spec)
-        rows = PartitionSpec(tuple(axis for entry in entries for axis in entry if axis) or None)
+        axes = tuple(axis for entry in sharding.spec for axis in mesh_axes(entry) if axis)
+        rows = PartitionSpec(axes if layout.shards > 1 else None)
         table_sharding = NamedSharding(sharding.mesh, rows)
         options["out_shardings"] = sharding if returns_leaves else table_sharding
         mapped = jax.shard_map(
@@ -298,7 +299,9 @@ def per_shard(
             check_vma=False,
         )
     mapped.__name__ = getattr(function, "__name__", "per_shard")
-    return Program(jax.jit(mapped, **options), layout, table_sharding)
+    return Program(
+        jax.jit(mapped, compiler_options=compiler_options, **options), layout, table_sharding
+    )
 
 
 def shard_words(shard: jax.Array, layout: Layout) -> jax.Array:

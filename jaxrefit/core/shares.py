@@ -79,6 +79,18 @@ def rejoin(leaf: Any, layout: Layout) -> Any:
     return _restack(leaf, layout) if layout.spans and layout.nbytes else leaf
 
 
+@functools.lru_cache(maxsize=1024)
+def holders_of(
+    layout: Layout, processes: tuple[int, ...]
+) -> tuple[np.ndarray, list[tuple[int, ...]]]:
+    """A grid of equal cells of a leaf, each with the number of its holders, and those holders."""
+    if not layout.spans:
+        return np.zeros((1,) * len(layout.word_shape), int), [processes]
+    sets = sorted({shard.processes for shard in _shards(layout)})
+    numbers = [sets.index(shard.processes) for shard in _shards(layout)]
+    return np.reshape(numbers, layout.grid), sets
+
+
 def _view(leaf: Any, whole: Layout, share: Layout) -> Any:
     if not (whole.spans and whole.nbytes):
         return leaf

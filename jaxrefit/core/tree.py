@@ -47,6 +47,11 @@ class Tree:
     def scratch_bytes(self) -> int:
         return scratch_bytes(self.layouts)
 
+    @property
+    def is_resident(self) -> bool:
+        """Whether ``load`` gives the leaves themselves, and so takes no memory."""
+        return not any(batch.layout.on_host for batch in self.batches)
+
     def aligned(self, schema: Schema, source: str) -> "Tree":
         """One leaf for each of ``schema``, in its order. ``source`` is as in ``Schema.match``."""
         numbers = schema.match(self.schema, source)

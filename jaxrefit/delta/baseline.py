@@ -25,6 +25,8 @@ Keys = Sequence[Hashable]
 class Baseline(abc.ABC):
     """Words by key. They share no memory with the caller, who may donate or mutate its own."""
 
+    is_resident = False  # Whether they lie on the devices, so that ``load`` copies nothing.
+
     def __init__(self) -> None:
         self.words: dict[Hashable, Any] = {}
 
@@ -62,6 +64,8 @@ def make_baseline(kind: str, directory: str | os.PathLike[str] | None = None) ->
 class DeviceBaseline(Baseline):
     """Sharded like the weights themselves."""
 
+    is_resident = True
+
     def store(self, keys: Keys, layout: Layout, leaves: Sequence[Array]) -> None:
         self._put(keys, kernels.words_program(layout)(to_device(leaves, layout)))
 
@@ -74,6 +78,8 @@ class DeviceBaseline(Baseline):
 
 class PinnedBaseline(DeviceBaseline):
     """Sharded in the pinned host memory of each device, and brought over a batch at a time."""
+
+    is_resident = False
 
     def load(self, keys: Keys, layout: Layout) -> list[jax.Array]:
         return to_device([_move(self.words[key], "device") for key in keys], layout)

@@ -18,7 +18,7 @@ def encode_delta(old: Any, new: Any, *, codec: str = "fast") -> bytes:
     Args:
         old: A pytree of JAX or NumPy arrays, an ``nnx.State`` or an ``nnx.Module``.
         new: Weights with the same paths, shapes and dtypes, of any of those kinds and on any mesh.
-        codec: How the changes are coded.
+        codec: ``"fast"``, or ``"compact"`` for under half the bytes in a few times the time.
 
     >>> import jax.numpy as jnp
     >>> old = {"w": jnp.zeros((512, 512), jnp.bfloat16)}
@@ -33,8 +33,10 @@ def encode_delta(old: Any, new: Any, *, codec: str = "fast") -> bytes:
     before = before.aligned(after.schema, "the new weights")
     sums = tree_sums(before)
     base = Tree(after.paths, after.layouts, before.leaves)
-    encoder = Encoder(base.load, sums)
-    tiles = list(encoder.tiles(after))
+    encoder = Encoder(base.load, sums, codec)
+    tiles = list(
+        encoder.tiles(after, resident=after.is_resident and before.layouts == after.layouts)
+    )
     fields = {
         "base": combine(after.schema, sums),
         "digest": combine(after.schema, encoder.sums),

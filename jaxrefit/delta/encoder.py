@@ -1,6 +1,7 @@
 """The sender's side of a delta: from two states of a tree to a stream of tiles."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import jax
@@ -9,11 +10,16 @@ import numpy as np
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.digest import leaf_sums
 from jaxrefit.core.tree import Tree
-from jaxrefit.delta import kernels, whole
-from jaxrefit.delta.diff import Diff, chunk_size
+from jaxrefit.delta import candidates, kernels, whole
+from jaxrefit.delta.diff import Diff, Found
+from jaxrefit.delta.packer import PACKERS, Packer
 from jaxrefit.delta.patch import Patch
+from jaxrefit.delta.selection import chunk_size
 from jaxrefit.delta.spool import Spool
-from jaxrefit.delta.tiles import Box, Tile
+from jaxrefit.delta.tiles import Tile
+from jaxrefit.delta.warmup import warm_up
+
+_BYTES_PER_MASK_BYTE = 8  # At least: a word has one bit.
 
 
 class Encoder:
@@ -33,36 +39,59 @@ class Encoder:
         self,
         load_old: Callable[[Batch], list[jax.Array]],
         old_sums: np.ndarray,
+        codec: str,
         spool: Spool | None = None,
         elsewhere: np.ndarray | None = None,
     ) -> None:
         self._elsewhere = np.zeros(len(old_sums), np.int64) if elsewhere is None else elsewhere
-        self._load_old, self._spool = load_old, spool
+        self._load_old, self._codec, self._spool = load_old, codec, spool
         self.sums = old_sums.copy()
         self.changed = 0
         self.patches: list[Callable[[], Patch]] = []
         self.resent: list[Batch] = []
 
-    def tiles(self, new: Tree) -> Iterator[Tile]:
-        packer = _Packer(chunk_size(new.scratch_bytes))
+    def tiles(self, new: Tree, *, resident: bool = False, warm: bool = False) -> Iterator[Tile]:
+        """The delta to ``new``.
+
+        Args:
+            resident: Whether loading the old leaves and the new copies nothing.
+            warm: Compiles every batch's programs, changed or not, so that none compiles later.
+        """
+        if warm:
+            warm_up(
+                lambda batch: self._warm(batch, new if resident else None), new.batches, resident
+            )
+        packer = PACKERS[self._codec](chunk_size(new.scratch_bytes))
+        # The devices compare later batches while the host packs, as far as their masks have room.
+        room = _BYTES_PER_MASK_BYTE * new.scratch_bytes if resident else 0
+        started: deque[Diff] = deque()
         for batch in new.batches:
-            yield from self._encode(batch, new.load(batch), packer)
+            started.append(Diff(batch, self._load_old(batch), new.load(batch)))
+            room -= batch.nbytes
+            while started and room < 0:
+                room += started[0].batch.nbytes
+                yield from self._encode(started.popleft(), packer)
+        while started:
+            yield from self._encode(started.popleft(), packer)
         yield from packer.flush()
 
-    def _encode(self, batch: Batch, new: list[jax.Array], packer: "_Packer") -> Iterator[Tile]:
-        layout = batch.layout
-        diff = Diff(batch, self._load_old(batch), new)
+    def _warm(self, batch: Batch, new: Tree | None) -> None:
+        """Without ``new``, it leaves out the programs that every delta runs."""
+        if new is None and self._codec == "fast":
+            return
+        old = self._load_old(batch)
+        if new is not None:
+            list(Diff(batch, old, new.load(batch)).chunks(skip=True))
+        if self._codec == "compact":
+            candidates.warm(batch, old)
+
+    def _encode(self, diff: Diff, packer: Packer) -> Iterator[Tile]:
+        batch, new, layout = diff.batch, diff.new, diff.batch.layout
         self.changed += diff.changed
         # Up to half, gaps and steps are smaller than the leaf even if the steps are random.
         changes = diff.counts.sum(axis=0) + self._elsewhere[list(batch.indices)]
         dense = 2 * changes > math.prod(layout.leaf_word_shape)
-        for patch, old in diff.chunks(skip=dense):
-            if not old.size:
-                continue
-            yield from packer.add(patch)
-            patch.add_to_sums(self.sums, old)
-            if self._spool is not None:
-                self.patches.append(patch.keep(self._spool))
+        yield from packer.add(diff, map(self._note, diff.chunks(skip=dense)))
         del diff
         if dense.any():
             self.resent.append(batch)
@@ -72,41 +101,8 @@ class Encoder:
             self.sums[leaves] = leaf_sums(words, layout)[members]
             yield from whole.cut(batch, {i: words[m] for i, m in zip(leaves, members, strict=True)})
 
-
-class _Packer:
-    """Joins patches of one layout into one tile for each shard.
-
-    A tile for each leaf would spend a tenth of a typical delta on Huffman tables and index rows.
-    """
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._patches: list[Patch] = []
-
-    def add(self, patch: Patch) -> Iterator[Tile]:
-        if self._patches:
-            last = self._patches[-1].batch
-            size = sum(len(p.steps) for p in (*self._patches, patch))
-            if last is patch.batch or last.layout != patch.batch.layout or size > self._limit:
-                yield from self.flush()
-        self._patches.append(patch)
-
-    def flush(self) -> Iterator[Tile]:
-        patches, self._patches = self._patches, []
-        if not patches:
-            return
-        layout = patches[0].batch.layout
-        leaves = np.concatenate([patch.batch.indices for patch in patches])
-        counts = np.concatenate([patch.counts for patch in patches], axis=1)
-        cuts = [np.cumsum(patch.counts.sum(axis=1))[:-1] for patch in patches]
-        positions = [np.split(p.positions, cut) for p, cut in zip(patches, cuts, strict=True)]
-        steps = [np.split(p.steps, cut) for p, cut in zip(patches, cuts, strict=True)]
-        for shard in np.flatnonzero(counts.any(axis=1)):
-            touched = np.flatnonzero(counts[shard])
-            origins = np.repeat(np.arange(touched.size) * layout.shard_size, counts[shard, touched])
-            start = tuple(layout.origins[shard].tolist())
-            yield Tile.of_changes(
-                Box(tuple(leaves[touched].tolist()), start, layout.shard_shape),
-                origins + np.concatenate([pieces[shard] for pieces in positions]),
-                np.concatenate([pieces[shard] for pieces in steps]),
-            )
+    def _note(self, found: Found) -> Found:
+        self.sums[list(found.patch.batch.indices)] += found.sums
+        if self._spool is not None:
+            self.patches.append(found.patch.keep(self._spool))
+        return found

@@ -112,6 +112,14 @@ def _check_tile(schema: Schema, codec: str, box: Box, count: int, size: int) -> 
     words = box.volume * len(box.leaves)
     if not 0 < count <= min(words, MAX_TILE_WORDS) or (codec in WHOLE_CODECS and count != words):
         raise ValueError(f"a tile of {words} words claims {count}; the limit is {MAX_TILE_WORDS}")
+    if codec == "compact":
+        width = bits.words_per_element(dtype)
+        if not bits.is_float(dtype) or any(
+            n % width for n in (box.start[-1], box.shape[-1], count)
+        ):
+            raise ValueError("a compact tile holds something other than whole floats")
+        if words > MAX_TILE_WORDS:
+            raise ValueError(f"a compact tile covers {words} words; the limit is {MAX_TILE_WORDS}")
     raw_size = count * bits.word_dtype(dtype).itemsize
     if size != raw_size if codec == "raw" else not 0 < size <= raw_size + 8 * count + 1024:
         raise ValueError(f"a {codec} tile of {count} words has {size} bytes")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +21,14 @@ from jaxrefit.core.sharding import Layout, to_device
 from jaxrefit.core.shares import PLACEMENT, held_share, placement, rejoin
 from jaxrefit.core.tree import Tree
 from jaxrefit.core.weights import flatten
-from jaxrefit.delta import kernels, whole
-from jaxrefit.delta.decoder import decode_patches
+from jaxrefit.delta import candidates, kernels, whole
+from jaxrefit.delta.decoder import Changes, route
 from jaxrefit.delta.donation import donatable
 from jaxrefit.delta.patch import Patch
+from jaxrefit.delta.resolver import Resolver
 from jaxrefit.delta.spool import Spool
 from jaxrefit.delta.tiles import Tile
+from jaxrefit.delta.warmup import warm_up
 
 
 @dataclass
@@ -213,17 +216,33 @@ class Receiver:
         def check(patch: Patch) -> None:
             batch = patch.batch
             if batch.layout.on_host:
-                old = patch.read_host([host_words(leaf) for leaf in batch.pick(self.leaves)])
+                sums = patch.foresee_host([host_words(leaf) for leaf in batch.pick(self.leaves)])
             else:
-                old = patch.read(self._tree.load(batch))
-            patch.add_to_sums(plan.sums, old)
+                sums = patch.foresee(self._tree.load(batch))
+            plan.sums[list(batch.indices)] += sums
             plan.patches.setdefault(batch, []).append(patch.keep(spool))
 
-        for patch in decode_patches(tiles, self._tree, self._holders):
+        compact = [tile for tile in tiles if tile.codec == "compact"]
+        if warm:
+            run = functools.partial(self._warm, compact=bool(compact))
+            warm_up(run, self._tree.batches, self._tree.is_resident)
+        resolver = Resolver(compact, self._tree, self._layouts, self._holders, self._group)
+        fast = (self._changes(tile) for tile in tiles if tile.codec == "fast")
+        for patch in route(itertools.chain(fast, resolver.changes()), self._tree):
             check(patch)
         for batch in self._tree.batches:
             if warm and batch not in plan.patches and not batch.layout.on_host:
                 check(Patch.empty(batch))
+
+    def _warm(self, batch: Batch, *, compact: bool) -> None:
+        if not batch.layout.on_host:
+            Patch.empty(batch).foresee(self._tree.load(batch))
+        if compact:
+            candidates.warm(batch, self._tree.load(batch))
+
+    def _changes(self, tile: Tile) -> Changes:
+        holders = [self._holders[number] for number in tile.box.leaves]
+        return Changes(tile.box, holders, *tile.changes(self._layouts[holders[0][0]].word_dtype))
 
     def _build(self, plan: _Plan, batch: Batch) -> dict[int, Array]:
         """Makes those of a batch's leaves that come whole and are not made yet."""

@@ -1,7 +1,7 @@
 """Tiles, the pieces of a delta that decode alone, and the codecs of their bytes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +13,7 @@ from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import CorruptError
 
 MAX_TILE_WORDS = 2**22
-SPARSE_CODECS = ("fast",)
+SPARSE_CODECS = ("fast", "compact")
 WHOLE_CODECS = ("planes", "raw")
 
 # Byte planes have skewed bytes but few repeats, and a short match costs more than its literals.
@@ -54,18 +54,18 @@ class Tile:
         signed = steps.view(f"i{steps.itemsize}")
         zigzag = (signed << 1) ^ (signed >> (8 * steps.itemsize - 1))
         data = _compress([*encode_gaps(positions), *_split(zigzag)])
-        return cls._of_bytes("fast", box, len(steps), data)
+        return cls.of_bytes("fast", box, len(steps), data)
 
     @classmethod
     def of_words(cls, box: Box, words: np.ndarray) -> Self:
         words = words.reshape(-1)
         data = _compress(list(_split(words)))
         if len(data) < words.nbytes:
-            return cls._of_bytes("planes", box, words.size, data)
-        return cls._of_bytes("raw", box, words.size, words.tobytes())
+            return cls.of_bytes("planes", box, words.size, data)
+        return cls.of_bytes("raw", box, words.size, words.tobytes())
 
     @classmethod
-    def _of_bytes(cls, codec: str, box: Box, count: int, data: bytes) -> Self:
+    def of_bytes(cls, codec: str, box: Box, count: int, data: bytes) -> Self:
         checksum = xxhash.xxh3_64_hexdigest(data)
         return cls(codec, box, count, len(data), checksum, lambda: np.frombuffer(data, np.uint8))
 
@@ -74,7 +74,7 @@ class Tile:
         return self.codec in WHOLE_CODECS
 
     def changes(self, word: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and steps of a sparse tile."""
+        """The positions and steps of a ``fast`` tile."""
         planes = self._planes(range(word.itemsize, word.itemsize + 8))
         end = self.box.volume * len(self.box.leaves)
         positions = decode_gaps(planes[: -word.itemsize], end, "A tile")
@@ -84,12 +84,13 @@ class Tile:
     def words(self, word: np.dtype) -> np.ndarray:
         """The words of a whole tile: ``[leaves, *box.shape]``."""
         if self.codec == "raw":
-            words = self._data().view(word)
+            words = self.data().view(word)
         else:
             words = _join(self._planes([word.itemsize]), word)
         return words.reshape(-1, *self.box.shape)
 
-    def _data(self) -> np.ndarray:
+    def data(self) -> np.ndarray:
+        """Its bytes, checked."""
         data = self.load()
         if xxhash.xxh3_64_hexdigest(data.data) != self.checksum:
             raise CorruptError("A tile does not match its checksum. Fetch the delta again.")
@@ -97,8 +98,21 @@ class Tile:
 
     def _planes(self, allowed: Sequence[int]) -> np.ndarray:
         sizes = [planes * self.count for planes in allowed]
-        data = decompress(self._data().data, sizes, "A tile")
+        data = decompress(self.data().data, sizes, "A tile")
         return np.frombuffer(data, np.uint8).reshape(-1, self.count)
+
+
+def boxes(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
+    """Cuts ``shape`` along its leading axes into boxes of at most ``limit`` words."""
+    rows, *rest = shape
+    if math.prod(rest) > limit:
+        for row in range(rows):
+            for start, inner in boxes(tuple(rest), limit):
+                yield (row, *start), (1, *inner)
+        return
+    step = limit // math.prod(rest)
+    for row in range(0, rows, step):
+        yield (row, *[0] * len(rest)), (min(step, rows - row), *rest)
 
 
 def encode_gaps(positions: np.ndarray) -> np.ndarray:

@@ -124,7 +124,7 @@ class DeltaCompressionTracker:
             return []
         (batch,) = make_batches([layout])
         diff = Diff(batch, self._baseline.load([name], layout), to_device([tensor], layout))
-        return [(patch, old) for patch, old in diff.chunks() if old.size]
+        return [(patch, old) for patch, old, _ in diff.chunks()]
 
     def _check_against_baseline(self, name: str, layout: Layout) -> None:
         if name not in self._layouts:

@@ -1,6 +1,5 @@
 """Leaves that travel whole: cutting them into tiles, and building them again on any mesh."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.bits import Array, Shape
 from jaxrefit.core.sharding import Layout, from_shards, host_zeros
-from jaxrefit.delta.tiles import MAX_TILE_WORDS, Box, Tile
+from jaxrefit.delta.tiles import MAX_TILE_WORDS, Box, Tile, boxes
 
 
 def cut(batch: Batch, words: Mapping[int, jax.Array]) -> Iterator[Tile]:
@@ -25,7 +24,7 @@ def cut(batch: Batch, words: Mapping[int, jax.Array]) -> Iterator[Tile]:
         shards = [_shards(words[leaf]) for leaf in leaves]
         for place, origin in zip(layout.starts, layout.origins, strict=True):
             arrays = [to_host(by_place[tuple(place)]) for by_place in shards]
-            for start, shape in _boxes(layout.shard_shape, limit):
+            for start, shape in boxes(layout.shard_shape, limit):
                 box = Box(leaves, tuple((origin + start).tolist()), shape)
                 yield Tile.of_words(box, np.stack([x[_slices(start, shape)] for x in arrays]))
 
@@ -57,19 +56,6 @@ def _shards(array: jax.Array) -> dict[Shape, jax.Array]:
         tuple(axis.start or 0 for axis in shard.index): shard.data
         for shard in array.addressable_shards
     }
-
-
-def _boxes(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
-    """Cuts ``shape`` along its leading axes into boxes of at most ``limit`` words."""
-    rows, *rest = shape
-    if math.prod(rest) > limit:
-        for row in range(rows):
-            for start, inner in _boxes(tuple(rest), limit):
-                yield (row, *start), (1, *inner)
-        return
-    step = limit // math.prod(rest)
-    for row in range(0, rows, step):
-        yield (row, *[0] * len(rest)), (min(step, rows - row), *rest)
 
 
 def _slices(start: Shape | np.ndarray, shape: Shape | np.ndarray) -> tuple[slice, ...]:

@@ -28,6 +28,10 @@ class _Exported(Tree):
     stages: dict[Batch, _Stage] = field(default_factory=dict)
     _made: dict[int, jax.Array] = field(default_factory=dict)
 
+    @property
+    def is_resident(self) -> bool:
+        return False
+
     def fetch(self, batch: Batch) -> Sequence[Array]:
         if batch.indices[0] not in self._made:
             self._made.clear()
@@ -119,12 +123,11 @@ def _within(batches: Sequence[Batch], budget: int) -> list[list[Batch]]:
     runs: list[list[Batch]] = []
     room = 0
     for batch in batches:
-        size = batch.layout.nbytes * len(batch.indices)
-        if size > room:
+        if batch.nbytes > room:
             runs.append([])
             room = budget
         runs[-1].append(batch)
-        room -= size
+        room -= batch.nbytes
     return runs
 
 

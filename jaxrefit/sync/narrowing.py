@@ -7,19 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxrefit.core.bits import DTYPES
+from jaxrefit.core.bits import DTYPES, FLOATS
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path, is_quantization_state
 from jaxrefit.core.sharding import Layout
 
-_FLOAT_BITS = {
-    dtype: jax.dtypes.itemsize_bits(dtype)
-    for dtype in DTYPES.values()
-    if jnp.issubdtype(dtype, jnp.floating)
-}
+_FLOAT_BITS = {dtype: jax.dtypes.itemsize_bits(dtype) for dtype in FLOATS}
 
 
 class Narrowing:

@@ -38,7 +38,8 @@ class Publisher:
             value of None keeps the leaf as it is.
         export: A jittable function from the trainer's weights to the served ones. As with
             ``jax.jit``, whatever it closes over is frozen at the first call.
-        codec: How the changes are coded.
+        codec: ``"fast"``, or ``"compact"`` for under half the bytes in a few times the time.
+            Subscribers read either.
         baseline: Where the last published weights are kept: ``"device"``, ``"host"``, or
             ``"mmap"`` for unlinked files in the temporary directory.
         anchor_every: Also writes whole weights for each version that is a multiple of this, as a
@@ -71,6 +72,7 @@ class Publisher:
         self._serve = Exporter(export, dtype)
         self._chain = Chain(Store(url, storage_options))
         self._anchor_every, self._keep, self._baseline = anchor_every, keep, baseline
+        self._codec = codec
         self._sender = self._make_sender(Group("publish", peer_timeout))
         self._worker = Worker("jaxrefit-publish")
         self._pending: Job[PublishReport] | None = None
@@ -142,7 +144,7 @@ class Publisher:
 
     def _make_sender(self, group: Group) -> Sender:
         committer = Committer(self._chain, self._anchor_every, self._keep)
-        return Sender(self._chain, committer, group, self._baseline)
+        return Sender(self._chain, committer, group, self._baseline, self._codec)
 
     def _prepare(
         self, weights: Any, metadata: Mapping[str, Any] | None, *, detach: bool

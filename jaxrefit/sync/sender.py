@@ -57,9 +57,11 @@ class Sender:
         last: None makes the next version whole weights.
     """
 
-    def __init__(self, chain: Chain, committer: Committer, group: Group, baseline: str) -> None:
+    def __init__(
+        self, chain: Chain, committer: Committer, group: Group, baseline: str, codec: str
+    ) -> None:
         self._chain, self._committer, self._baseline = chain, committer, baseline
-        self.group = group
+        self.group, self._codec = group, codec
         self.last: Published | None = None
 
     def prepare(
@@ -85,7 +87,7 @@ class Sender:
         draft = _Draft(last.schema, where, last.snapshot, metadata, started)
         with contextlib.ExitStack() as stack:
             spool = stack.enter_context(Spool(share.scratch_bytes // 4))
-            update = Update(last.snapshot, share, self.group, spool)
+            update = Update(last.snapshot, share, self.group, spool, self._codec)
             if detach:
                 update.detach()
             stack.pop_all()

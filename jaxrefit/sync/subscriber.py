@@ -65,7 +65,7 @@ class Subscriber:
         self._needs: Needs = None
         self._returned: dict[int, tuple[weakref.ref, np.ndarray]] = {}  # id -> array, its sums
         self._unverified = 0
-        self._warm = False
+        self._warm: set[str] = set()  # The codecs whose programs have all run.
         self._closed = False
 
     @property
@@ -235,8 +235,9 @@ class Subscriber:
             receiver.apply(tiles, leg.digest, anchor=True)
             self._unverified = 0
         else:
-            receiver.apply(tiles, leg.digest, warm=not self._warm)
-            self._warm, self._unverified = True, self._unverified + 1
+            codecs = {"fast", *(tile.codec for tile in tiles if not tile.is_whole)}
+            receiver.apply(tiles, leg.digest, warm=not codecs <= self._warm)
+            self._warm, self._unverified = self._warm | codecs, self._unverified + 1
 
     def _verify(self, receiver: Receiver, target: Manifest) -> None:
         is_due = self._verify_every is not None and self._unverified >= self._verify_every

@@ -10,6 +10,7 @@ import numpy as np
 from jaxrefit.core import bits
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.core.paths import Path, format_path
+from jaxrefit.delta.compact import Ranked
 from jaxrefit.delta.spool import Spool
 from jaxrefit.sync.history import History, Problem
 from jaxrefit.sync.manifest import Manifest, total_size
@@ -76,10 +77,14 @@ def leaf_changes(history: History, manifest: Manifest) -> list[tuple[Path, int, 
         with Spool(_IN_MEMORY_BYTES) as spool:
             for tile in history.chain.read_tiles(manifest.parts, manifest.schema, spool):
                 members, volume = list(tile.box.leaves), tile.box.volume
+                dtype = leaves[members[0]].dtype
                 if tile.is_whole:
                     words[members] += volume
+                elif tile.codec == "compact":
+                    per_leaf = Ranked.from_tile(tile, dtype).per_leaf
+                    words[members] += per_leaf * bits.words_per_element(dtype)
                 else:
-                    positions, _ = tile.changes(bits.word_dtype(leaves[members[0]].dtype))
+                    positions, _ = tile.changes(bits.word_dtype(dtype))
                     places = positions // min(volume, 2**63 - 1)
                     words[members] += np.bincount(places, minlength=len(members))
         widths = [bits.words_per_element(leaf.dtype) for leaf in leaves]

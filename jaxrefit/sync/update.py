@@ -19,6 +19,7 @@ from jaxrefit.delta.encoder import Encoder
 from jaxrefit.delta.patch import Patch
 from jaxrefit.delta.spool import Spool
 from jaxrefit.delta.tiles import Tile
+from jaxrefit.delta.warmup import warm_up
 
 
 class Snapshot:
@@ -55,12 +56,21 @@ class Update:
         sums, changed: As in ``Encoder``, once all the tiles are made.
     """
 
-    def __init__(self, snapshot: Snapshot, tree: Tree, group: Group, spool: Spool) -> None:
+    def __init__(
+        self, snapshot: Snapshot, tree: Tree, group: Group, spool: Spool, codec: str
+    ) -> None:
         self._snapshot, self._spool = snapshot, spool
         self._tree, self._detached = tree, False
         elsewhere = None if group.alone else _changes_elsewhere(snapshot, tree, group)
-        self._encoder = Encoder(snapshot.load, snapshot.sums, spool, elsewhere)
-        self.tiles: Iterable[Tile] = self._encoder.tiles(tree)
+        self._encoder = Encoder(snapshot.load, snapshot.sums, codec, spool, elsewhere)
+        resident = (
+            snapshot.baseline.is_resident
+            and tree.is_resident
+            and tree.layouts == snapshot.tree.layouts
+        )
+        self.tiles: Iterable[Tile] = self._encoder.tiles(
+            tree, resident=resident, warm=not snapshot.is_warm
+        )
 
     @property
     def sums(self) -> np.ndarray:
@@ -80,8 +90,11 @@ class Update:
         """Moves the snapshot to the new weights. If this raises, the snapshot is of no use."""
         snapshot, baseline = self._snapshot, self._snapshot.baseline
         if not snapshot.is_warm:  # So that a batch that first changes much later compiles nothing.
-            for batch in self._tree.batches:
-                baseline.add(batch.indices, Patch.empty(batch))
+            warm_up(
+                lambda batch: baseline.add(batch.indices, Patch.empty(batch)),
+                self._tree.batches,
+                baseline.is_resident,
+            )
             snapshot.is_warm = True
         for load in self._encoder.patches:
             patch = load()

@@ -106,7 +106,7 @@ def test_a_tile_cannot_reach_past_its_box_or_its_declared_size(data):
     box = Box((0,), (0, 0), (64, 32))
     beyond = Tile.of_changes(box, np.array([64 * 32]), np.ones(1, np.uint16))
     assert_refused(OLD, with_tiles(data, [beyond]), "position past")
-    bomb = Tile._of_bytes("fast", box, 1, zstandard.compress(bytes(2**24)))
+    bomb = Tile.of_bytes("fast", box, 1, zstandard.compress(bytes(2**24)))
     assert_refused(OLD, with_tiles(data, [bomb]), "declares 16777216 bytes")
 
 

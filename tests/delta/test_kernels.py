@@ -7,14 +7,20 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from jaxrefit.core.batches import Batch
+import jaxrefit as jr
 from jaxrefit.core.digest import sums_program
 from jaxrefit.core.sharding import Layout
-from jaxrefit.delta import kernels
-from tests.support import BF16, assert_same_bits, noise, on_device, sharding, step
+from jaxrefit.delta import kernels, masks
+from tests.support import BF16, assert_same_bits, noise, on_device, sharding, step, trained
 
 COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
-PROGRAMS = ["mask", "compact", "read", "add", "add words", "words", "values", "sums"]
+MARKING = ["changes", "exponents", "locate"]
+PROGRAMS = [*MARKING, "read", "compare", "foresee", "add", "add words", "words", "values", "sums"]
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(kernels, "on_cpu", lambda layout: False)
 
 
 def program_and_arguments(name, layout):
@@ -27,20 +33,22 @@ def program_and_arguments(name, layout):
     leaves = [layout.abstract()]
     words = [jax.ShapeDtypeStruct(layout.shape, np.uint16, sharding=layout.sharding)]
     masters = [jax.ShapeDtypeStruct(layout.shape, np.float32, sharding=layout.sharding)]
-    blocks, slots = layout.shard_size // 512, kernels.write_capacity(layout, layout.dtype)
-    add = kernels.add_program(Batch(layout, (0,), layout.nbytes // 8))
-    patch = table(1, slots), table(1, slots, dtype=np.uint16), table()
-    found = table(1, blocks, 16), table(1, blocks), table(), table()
+    blocks, slots = layout.shard_size // 512, kernels.capacity(layout)
+    positions, steps, number = table(1, slots), table(1, slots, dtype=np.uint16), table()
+    marks, stride = (table(1, blocks, 16), table(1, blocks)), masks.stride(layout, BF16)
     return {
-        "mask": (kernels.mask_program(layout), (words, masters), ()),
-        "compact": (kernels.compact_program(layout), (words, masters), found),
-        "read": (
-            kernels.read_program(layout),
-            leaves,
-            (table(1, kernels.read_capacity(layout)), table()),
+        "changes": (masks.changes_program(layout, 1), (words, masters), ()),
+        "exponents": (masks.exponents_program(layout, stride), leaves, (number, number)),
+        "locate": (masks.locate_program(layout), [], (*marks, number)),
+        "read": (kernels.read_program(layout), leaves, (positions, number)),
+        "compare": (
+            kernels.compare_program(layout),
+            (words, masters),
+            (positions, table(2), number),
         ),
-        "add": (add, leaves, patch),
-        "add words": (add, words, patch),
+        "foresee": (kernels.foresee_program(layout), leaves, (positions, steps, table(2), number)),
+        "add": (kernels.add_program(layout, BF16), leaves, (positions, steps, number)),
+        "add words": (kernels.add_program(layout, steps.dtype), words, (positions, steps, number)),
         "words": (kernels.words_program(layout), masters, ()),
         "values": (kernels.values_program(layout), leaves, ()),
         "sums": (sums_program(layout), leaves, (table(2),)),
@@ -62,6 +70,7 @@ def test_the_search_for_collectives_finds_one():
     assert COLLECTIVES.search(jax.jit(lambda x: x.sum()).lower(x).compile().as_text())
 
 
+@pytest.mark.usefixtures("as_on_an_accelerator")
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_lowers_for_accelerators(name, platform):
@@ -71,12 +80,35 @@ def test_a_program_lowers_for_accelerators(name, platform):
     assert (exported.platforms, exported.nr_devices) == ((platform,), 8)
 
 
-def test_the_accelerators_way_to_add_is_exact():
-    old = noise((16, 24))
+@pytest.mark.parametrize("codec", ["fast", "compact"])
+def test_the_accelerators_way_gives_the_same_changes(codec, request):
+    """Of three leaves in a batch, one is sent whole, one takes many chunks and one a round."""
+    pairs = [trained((512, 300), rate=rate, seed=n) for n, rate in enumerate([1e-2, 1e-5, 1e-8])]
+    old, new = zip(*pairs, strict=True)
+    sides = [on_device(side, sharding((2,), "x")) for side in (old, new)]
+    from_the_cpu = jr.encode_delta(*sides, codec=codec)
+    request.getfixturevalue("as_on_an_accelerator")
+    calls = masks.locate_program.cache_info().hits
+    data = jr.encode_delta(*sides, codec=codec)
+    assert masks.locate_program.cache_info().hits > calls
+    assert_same_bits(jr.apply_delta(sides[0], from_the_cpu), new)
+    assert_same_bits(jr.apply_delta(sides[0], data, donate=True), new)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float32"])
+def test_the_cpu_writes_common_floats_in_place(name):
+    assert kernels._scatters_exactly(np.dtype(name))
+
+
+def test_a_scatter_that_rewrites_nans_is_found_out_and_not_used(monkeypatch):
+    def with_one_nan(leaf, positions, words):
+        values = exact(leaf, positions, words)
+        return jax.numpy.where(values != values, np.nan, values)
+
+    exact = kernels._set
+    monkeypatch.setattr(kernels, "_set", with_one_nan)
+    monkeypatch.setattr(kernels, "_scatters_exactly", kernels._scatters_exactly.__wrapped__)
+    assert not kernels._scatters_exactly(BF16)
+    old = noise((100, 77))
     new = step(old, 0.2)
-    steps = (new.view(np.uint16) - old.view(np.uint16)).ravel()
-    positions = np.append(np.flatnonzero(steps), old.size).astype(np.uint32)
-    add = jax.jit(kernels.add_by_scatter, static_argnames="layout")
-    steps = np.append(steps, steps.max())[positions]
-    result = add([on_device(old)], positions[None], steps[None], layout=Layout(old.shape, BF16))
-    assert_same_bits(result, [new])
+    assert_same_bits(jr.apply_delta(on_device(old), jr.encode_delta(old, new), donate=True), new)

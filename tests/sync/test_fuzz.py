@@ -240,7 +240,7 @@ def in_a_delta(tiles=(), **fields):
 
 
 def in_a_tile(count, frame, codec="fast", copies=1):
-    return in_a_delta([Tile._of_bytes(codec, BOX, count, frame)] * copies)
+    return in_a_delta([Tile.of_bytes(codec, BOX, count, frame)] * copies)
 
 
 def in_an_index(frame):
