@@ -1,4 +1,4 @@
-"""Real weight changes to benchmark on: SmolLM2 before and after one step of the GRPO recipe."""
+"""Real weight changes to benchmark on: SmolLM2 after some steps of the GRPO recipe."""
 
 import hashlib
 import sys
@@ -8,22 +8,22 @@ from pathlib import Path
 import jax
 import numpy as np
 from flax import nnx
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 from jaxrefit.recipes.config import RunConfig
 from jaxrefit.recipes.config_file import load_config
 from jaxrefit.recipes.rollout import Rollout
 from jaxrefit.recipes.trainer import Trainer
 
-CONFIG = Path(__file__).parents[1] / "configs" / "smollm2-grpo.yaml"
+CONFIG = Path(__file__).parents[2] / "configs" / "smollm2-grpo.yaml"
 # Adam's first steps move far more weights than its later ones, so they would be a poor sample.
-STEPS = (10, 11)
+STEPS = (2, 10, 11)
 
 
-def snapshot_pair(cache_dir: Path) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Returns the served bf16 weights after steps 10 and 11, by dotted path.
+def snapshots(cache_dir: Path) -> dict[str, Path]:
+    """Files of the served bf16 weights after each of ``STEPS``, by the step's number.
 
-    The first call trains for a few minutes, and leaves 540 MB of safetensors in `cache_dir`.
+    The first call trains for a few minutes, and leaves 810 MB in ``cache_dir``.
     """
     config = load_config(CONFIG)
     settings = config.model_dump_json(exclude={"steps", "trainer", "rollout"})
@@ -32,8 +32,7 @@ def snapshot_pair(cache_dir: Path) -> tuple[dict[str, np.ndarray], dict[str, np.
     if not all(file.exists() for file in files.values()):
         cache_dir.mkdir(parents=True, exist_ok=True)
         _train(config, files)
-    old, new = (dict(sorted(load_file(file).items())) for file in files.values())
-    return old, new
+    return {str(step): file for step, file in files.items()}
 
 
 def _train(config: RunConfig, files: dict[int, Path]) -> None:

@@ -1,0 +1,165 @@
+"""Measures one case. It needs a process of its own, to choose the devices and to start cold."""
+
+import ctypes
+import functools
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.refit import peers
+from benchmarks.refit.cases import Case
+from benchmarks.refit.ends import Devices, Refit, dense_put, read_both
+from benchmarks.refit.peers import Snapshot
+from jaxrefit.core.sharding import layout_of
+from jaxrefit.delta import kernels
+
+CODECS = ("fast", "compact")
+HOST, FLOOR, DENSE_PUT = "NumPy host method", "reading both trees", "dense `jax.device_put`"
+_SECONDS_FOR_A_CHANGE = 25  # After three turns, no more begin once this has passed.
+
+Call = Callable[[], int]
+
+
+def measure(case: Case, repeats: int) -> dict[str, Any] | None:
+    """None if the machine has too few devices."""
+    jax.config.update("jax_num_cpu_devices", case.devices)
+    if jax.device_count() < case.devices:
+        return None
+    devices, result = Devices(case.devices), {"changes": {}, "cold": {}}
+    refits: dict[str, Refit] = {}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for title, old, new in case.changes():
+            print(f"{case.name}: {title}", file=sys.stderr)
+            states = [devices.trainer(x, np.float32 if case.masters else None) for x in (old, new)]
+            for codec in CODECS:
+                if codec not in refits:
+                    refits[codec] = Refit(folder / codec, codec, devices.server(old))
+                    result["cold"][codec] = _cold(refits[codec], states)
+            others = _others(case, old, new, states, devices.server(old), folder)
+            result["changes"][title] = _warm(refits, states, others, repeats)
+            for refit in refits.values():
+                refit.check(new)
+            result["dense_bytes"] = refits["fast"].report.dense_bytes
+            result["elements"], result["leaves"] = refits["fast"].report.total, len(old)
+            del old, new, states, others
+    result["apply_scratch"] = _apply_scratch(max(refits["fast"].server.values(), key=np.size))
+    hardware = f"{case.devices} x {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    return {"hardware": hardware, "jax": jax.__version__, **result}
+
+
+def timed(call: Call) -> tuple[float, int]:
+    started = time.perf_counter()
+    size = call()
+    return time.perf_counter() - started, size
+
+
+def _cold(refit: Refit, states: list[Any]) -> dict[str, float]:
+    """Each side starts with nothing compiled, as it would in a process of its own."""
+    seconds = {}
+    jax.clear_caches()
+    seconds["anchor publish"] = timed(lambda: refit.publish(states[0]))[0]
+    anchor = refit.report.version
+    seconds["delta publish"] = timed(lambda: refit.publish(states[1]))[0]
+    jax.clear_caches()
+    seconds["anchor pull"] = timed(lambda: refit.pull(anchor))[0]
+    seconds["delta pull"] = timed(refit.pull)[0]
+    return seconds
+
+
+def _others(
+    case: Case, old: Snapshot, new: Snapshot, states: list[Any], server: Any, folder: Path
+) -> dict[str, Call]:
+    calls: dict[str, Call] = {
+        HOST: lambda: peers.numpy_host(old, new),
+        FLOOR: lambda: read_both(*states),
+    }
+    if case.peers:
+        calls |= {
+            "int32 index and value": lambda: peers.index_and_value(old, new),
+            "zstd of the dense XOR": lambda: peers.dense_xor(old, new),
+            "NeMo RL's method": functools.partial(peers.Tracker(old), new),
+            "dense file": lambda: peers.dense_file(new, folder / "dense.safetensors"),
+            DENSE_PUT: lambda: dense_put(states[1], server),
+        }
+    return calls
+
+
+def _warm(
+    refits: dict[str, Refit], states: list[Any], others: dict[str, Call], repeats: int
+) -> dict[str, Any]:
+    """The publishers go back and forth between the two states, so each call carries one step."""
+
+    def steps(state: Any) -> dict[str, Call]:
+        return {
+            f"{codec} {side}": call
+            for codec, refit in refits.items()
+            for side, call in [
+                ("publish", functools.partial(refit.publish, state)),
+                ("pull", refit.pull),
+            ]
+        }
+
+    for call in [*steps(states[0]).values(), *others.values()]:
+        call()
+    times, sizes, started = defaultdict(list), {}, time.perf_counter()
+    for turn in range(1, repeats + 1):  # In turn, so that noise on the machine hits them all.
+        for name, call in (others | steps(states[turn % 2])).items():
+            seconds, size = timed(call)
+            times[name].append(seconds)
+            sizes.setdefault(name, size)
+        if turn >= 3 and turn % 2 and time.perf_counter() - started > _SECONDS_FOR_A_CHANGE:
+            break
+    peaks = defaultdict(list)
+    for state in states[1 - turn % 2 :]:
+        for name, call in steps(state).items():
+            peaks[name].append(_extra_memory(call))
+    methods = {
+        name: {
+            "bytes": sizes[name],
+            "seconds": statistics.median(seconds),
+            "extra_memory": max(peaks[name]) if any(peaks[name]) else None,
+        }
+        for name, seconds in times.items()
+    }
+    return {"changed": refits["fast"].report.changed, "turns": turn, "methods": methods}
+
+
+def _extra_memory(call: Call) -> int:
+    """How far a call raises the process's resident memory at its peak, or 0 if that is unknown."""
+
+    def status(field: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
+
+    try:
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # Or freed memory would be reused and not counted.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    except OSError:
+        call()
+        return 0
+    before = status("VmRSS:")
+    call()
+    return status("VmHWM:") - before
+
+
+def _apply_scratch(leaf: jax.Array) -> float:
+    """The device memory that XLA plans for writing changes to a leaf, as a share of that leaf."""
+    layout = layout_of(leaf, ())
+    program = kernels.add_program(layout, leaf.dtype)
+    shape = (layout.shards, 1, kernels.capacity(layout))
+    tables = [
+        jax.ShapeDtypeStruct(*x, sharding=program.table_sharding)
+        for x in [(shape, np.uint32), (shape, layout.word_dtype), (shape[:1], np.uint32)]
+    ]
+    plan = program.jitted.lower([leaf], tuple(tables)).compile().memory_analysis()
+    fresh = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return fresh * layout.shards / leaf.nbytes

@@ -1,0 +1,163 @@
+"""Results as the Markdown tables of the docs."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.refit import model
+from benchmarks.refit.cases import DENSITIES, percent
+from benchmarks.refit.measure import CODECS, FLOOR, HOST
+
+Results = dict[str, Any]
+
+_SIDES = [f"{codec} {side}" for codec in CODECS for side in ("publish", "pull")]
+_MARKED = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def tables(results: Results) -> dict[str, str]:
+    """Those that the results allow, by the name that marks each one's place in a page."""
+    cases = results["cases"]
+    first = next(iter(cases.values()))
+    change = next(iter(first["changes"].values()))
+    found = {
+        "machine": f"{first['hardware']}, jax {first['jax']}\n",
+        "peers": _peers(change),
+        "changes": _changes(cases),
+        "cold": _cold(cases),
+    }
+    if "dense file" in change["methods"]:
+        found["headline"] = _headline(change)
+    if "links" in results:
+        found |= {
+            "winners": _winners(first),
+            "links": _links(first, results["links"]),
+            "paper": _paper(first),
+        }
+    return found
+
+
+def fill(page: str, found: dict[str, str]) -> str:
+    return _MARKED.sub(lambda match: f"{match[1]}{found[match[2]]}\n{match[3]}", page)
+
+
+def _headline(change: Results) -> str:
+    methods = change["methods"]
+
+    def row(title: str, send: str, apply: str | None) -> list[str]:
+        applied = _time(methods[apply]["seconds"]) if apply else ""
+        return [title, _size(methods[send]["bytes"]), _time(methods[send]["seconds"]), applied]
+
+    rows = [row(f'`codec="{x}"`', f"{x} publish", f"{x} pull") for x in CODECS]
+    rows.append(row("positions and XORs in NumPy, neither verified nor stored", HOST, None))
+    rows.append(row("the whole model, as one file", "dense file", None))
+    return _table(["", "bytes", "to send", "to apply"], rows)
+
+
+def _peers(change: Results) -> str:
+    host, rows = change["methods"][HOST]["seconds"], []
+    for name, x in change["methods"].items():
+        sizes = [f"{x['bytes']:,}", _each(x["bytes"], change)]
+        times = [f"{1000 * x['seconds']:.0f}", f"{x['seconds'] / host:.2f}"]
+        rows.append([name, *(["", ""] if name == FLOOR or "pull" in name else sizes), *times])
+    return _table(["method", "bytes", "per change", "ms", "x host"], rows)
+
+
+def _changes(cases: Results) -> str:
+    rows = []
+    for name, case in cases.items():
+        for title, change in case["changes"].items():
+            methods = change["methods"]
+            sizes = [methods[x]["bytes"] for x in ("fast publish", "compact publish", HOST)]
+            ratios = [f"{methods[x]['seconds'] / methods[HOST]['seconds']:.2f}" for x in _SIDES]
+            peaks = [methods[x]["extra_memory"] for x in _SIDES]
+            shares = ["?" if x is None else f"{x / case['dense_bytes']:.0%}" for x in peaks]
+            rows.append(
+                [
+                    name if title == next(iter(case["changes"])) else "",
+                    title,
+                    " / ".join(_each(size, change) for size in sizes),
+                    _time(methods[HOST]["seconds"]),
+                    *(", ".join(pair) for pair in (ratios[:2], ratios[2:])),
+                    *(", ".join(pair) for pair in (shares[:2], shares[2:])),
+                ]
+            )
+    head = ["weights", "change", "bytes per change: fast / compact / host", "host"]
+    head += [f"{codec}: {what}" for what in ("x host", "memory") for codec in CODECS]
+    return _table(head, rows)
+
+
+def _cold(cases: Results) -> str:
+    rows = []
+    for name, case in cases.items():
+        cells = [("fast", "anchor"), ("fast", "delta"), ("compact", "delta")]
+        pairs = [
+            ", ".join(
+                f"{case['cold'][codec][f'{kind} {side}']:.1f}" for side in ("publish", "pull")
+            )
+            for codec, kind in cells
+        ]
+        rows.append([name, *pairs, f"{case['apply_scratch']:.1%}"])
+    head = ["weights", "anchor, s", "first fast delta, s", "first compact delta, s"]
+    return _table([*head, "scratch to apply"], rows)
+
+
+def _winners(sweep: Results) -> str:
+    rows = []
+    for density in DENSITIES:
+        fast, compact, dense = (model.cost(sweep, x, density) for x in model.METHODS)
+        limit = max(model.break_even(fast, dense), model.break_even(compact, dense))
+        speeds = [min(model.break_even(compact, fast), limit), limit]
+        rows.append([percent(density), *(f"{_size(x)}/s" if x else "never" for x in speeds)])
+    return _table(["changed", "compact wins below", "dense wins above"], rows)
+
+
+def _links(sweep: Results, links: Results) -> str:
+    rows = []
+    for x in links["rows"]:
+        density = x["changed"] / x["elements"]
+        cost = model.cost(sweep, x["method"], density)
+        predicted = cost.refit_seconds(x["elements"], x["link"]) + links["idle"]
+        rows.append(
+            [
+                f"{x['elements'] / 1e6:.0f}M, {density:.1%}",
+                x["method"],
+                f"{_size(x['link'])}/s",
+                _time(predicted),
+                _time(x["seconds"]),
+                f"{predicted / x['seconds'] - 1:+.0%}",
+            ]
+        )
+    return _table(["parameters, changed", "method", "link", "model", "measured", "error"], rows)
+
+
+def _paper(sweep: Results) -> str:
+    rows, gigabits = [], (1, 10, 400)
+    for name, parameters, workers in [("70B", 7e10, 64), ("1T", 1e12, 1024)]:
+        for method in model.METHODS:
+            cost = model.cost(sweep, method, 0.01)
+            times = [_time(cost.refit_seconds(parameters, x * 1e9 / 8, workers)) for x in gigabits]
+            rows.append([name, f"{workers:,}", method, _size(parameters * cost.bytes), *times])
+    return _table(["model", "workers", "method", "bytes", *(f"{x} Gb/s" for x in gigabits)], rows)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:], ""])
+
+
+def _each(size: int, change: Results) -> str:
+    return f"{size / change['changed']:.2f}" if change["changed"] else "-"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def _time(seconds: float) -> str:
+    if seconds < 1:
+        return f"{1000 * seconds:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds:,.0f} s"
