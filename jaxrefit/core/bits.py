@@ -72,12 +72,14 @@ def exponent_field(dtype: np.dtype) -> tuple[int, int]:
 
 def unravel(positions: Words, shape: Shape) -> list[Words]:
     """``unravel_index`` in the dtype of ``positions``, by the fast division by a scalar."""
-    rest, coordinates = positions, []
+    rest = positions
+    coordinates = []
     for length in map(positions.dtype.type, shape[:0:-1]):
         quotient = rest // length
         coordinates.append(rest - quotient * length)
         rest = quotient
-    return [rest, *coordinates[::-1]]
+    coordinates.append(rest)
+    return coordinates[::-1]
 
 
 def host_words(array: np.ndarray) -> np.ndarray:

@@ -262,7 +262,9 @@ class Program:
 
     def _place(self, table: Array) -> jax.Array:
         """A table, with each row on the devices of its shard."""
-        return jax.device_put(table, self.table_sharding) if type(table) is np.ndarray else table
+        if isinstance(table, np.ndarray):
+            return jax.device_put(table, self.table_sharding)
+        return table
 
 
 def per_shard(

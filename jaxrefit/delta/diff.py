@@ -1,5 +1,6 @@
 """Finds the words that differ between two states of a batch, on the devices that hold it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -54,6 +55,6 @@ class Diff:
         for chunk in self._selection.chunks(read, skip):
             if chunk.positions.size:
                 old, steps = chunk.columns
-                sums = join_shards(np.sum(chunk.extras, axis=0, dtype=np.uint32), layout)
+                sums = join_shards(functools.reduce(np.add, map(np.asarray, chunk.extras)), layout)
                 sums[np.broadcast_to(skip, len(sums))] = 0  # A device locates their marks too.
                 yield Found(Patch(batch, chunk.counts, chunk.positions, steps), old, sums)

@@ -1,5 +1,6 @@
 """Changes to one batch of leaves, in the order that its device programs take them."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -61,8 +62,7 @@ class Patch:
         layout, foresee = self.batch.layout, kernels.foresee_program(self.batch.layout)
         constants = kernels.origins(layout), *kernels.members(self.batch)
         rounds = (foresee(leaves, *tables, *constants) for tables in self._tables())
-        sums = np.sum([np.asarray(sums) for sums in ahead(rounds)], axis=0, dtype=np.uint32)
-        return join_shards(sums, layout)
+        return join_shards(functools.reduce(np.add, map(np.asarray, ahead(rounds))), layout)
 
     def add_to(self, leaves: list[jax.Array]) -> list[jax.Array]:
         """The leaves after the changes. It donates them."""
@@ -111,5 +111,6 @@ def lanes(counts: np.ndarray) -> Iterator[tuple[int, int, slice]]:
     start = 0
     for lane, count in enumerate(counts.ravel().tolist()):
         if count:
-            yield *divmod(lane, counts.shape[1]), slice(start, start + count)
+            shard, member = divmod(lane, counts.shape[1])
+            yield shard, member, slice(start, start + count)
             start += count

@@ -37,7 +37,7 @@ def compact_tiles(batch: Batch, base: list[jax.Array], found: Sequence[Found]) -
             pieces[shard, member].append((patch.positions[some], old[some], patch.steps[some]))
             touched[shard, member] = True
     exponents = _choose_exponents(batch, base, found, touched)
-    entries = candidates.scan(batch, base, exponents, touched.any(axis=0)) if exponents else {}
+    entries = candidates.scan(batch, base, exponents, touched.sum(axis=0) > 0) if exponents else {}
 
     together = max(MAX_TILE_WORDS // layout.shard_size, 1)
     for shard, origin in enumerate(layout.origins):
@@ -98,7 +98,7 @@ def _choose_exponents(
 ) -> range:
     """The run of exponents with which the positions are expected to cost least."""
     layout, width = batch.layout, bits.words_per_element(batch.layout.dtype)
-    changed = sum(_histogram(old[width - 1 :: width], layout) for _, old, _ in found)
+    changed = np.sum([_histogram(old[width - 1 :: width], layout) for _, old, _ in found], axis=0)
     sample, words = _histogram(_sample(batch, base, touched), layout), touched.sum()
     elements = words * layout.shard_size // width
     held = np.maximum(sample * (elements / sample.sum()), changed)

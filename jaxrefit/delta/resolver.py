@@ -45,7 +45,8 @@ class _Job:
     @property
     def name(self) -> str:
         """The same in every process."""
-        return xxhash.xxh3_64_hexdigest(repr((self.tile.checksum, self.tile.box, self.leaves)))
+        identity = self.tile.checksum, self.tile.box, self.leaves
+        return xxhash.xxh3_64_hexdigest(repr(identity).encode())
 
 
 @dataclass(frozen=True)
