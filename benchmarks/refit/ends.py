@@ -1,6 +1,7 @@
 """The two ends of a refit, on the same devices: a trainer by rows, and a server by columns."""
 
-import functools
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -70,15 +71,29 @@ def dense_put(weights: Weights, server: Any) -> int:
     return sum(x.nbytes for x in copies.values())
 
 
-def read_both(old: Weights, new: Weights) -> int:
-    """The floor under any diff: it reads each word of both trees once, and keeps nothing."""
-    names = sorted(old, key=lambda name: old[name].shape)
-    runs = [names[n : n + 32] for n in range(0, len(names), 32)]
-    jax.block_until_ready([_fold([old[k] for k in run], [new[k] for k in run]) for run in runs])
-    return 0
+def reader(old: Weights, new: Weights) -> Callable[[], int]:
+    """The floor under any diff: a call that reads each word of both trees once."""
+    by_device = defaultdict(list)
+    for name in sorted(old, key=lambda name: old[name].shape):
+        for shards in zip(old[name].addressable_shards, new[name].addressable_shards, strict=True):
+            by_device[shards[0].device].append([shard.data for shard in shards])
+    runs = [x[n : n + 32] for x in by_device.values() for n in range(0, len(x), 32)]
+
+    def read() -> int:
+        jax.block_until_ready([_fold(run) for run in runs])
+        return 0
+
+    return read
 
 
 @jax.jit
-def _fold(old: list[jax.Array], new: list[jax.Array]) -> list[jax.Array]:
-    cast = functools.partial(lax.bitcast_convert_type, new_dtype=f"u{old[0].dtype.itemsize}")
-    return [(cast(x) ^ cast(y)).max(axis=-1) for x, y in zip(old, new, strict=True)]
+def _fold(pairs: list[list[jax.Array]]) -> list[jax.Array]:
+    """On CPU a reduction along a leaf's own axes takes four times as long as this one."""
+    word = np.dtype(f"u{pairs[0][0].dtype.itemsize}")
+
+    def fold(before: jax.Array, after: jax.Array) -> jax.Array:
+        flips = lax.bitcast_convert_type(before, word) ^ lax.bitcast_convert_type(after, word)
+        blocks = jnp.pad(flips.reshape(-1), (0, -flips.size % 1024)).reshape(-1, 32, 32)
+        return lax.reduce(blocks, word.type(0), lax.bitwise_or, [1])
+
+    return [fold(*pair) for pair in pairs]

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.refit import peers
 from benchmarks.refit.cases import Case
-from benchmarks.refit.ends import Devices, Refit, dense_put, read_both
+from benchmarks.refit.ends import Devices, Refit, dense_put, reader
 from benchmarks.refit.peers import Snapshot
 from jaxrefit.core.sharding import layout_of
 from jaxrefit.delta import kernels
@@ -81,7 +81,7 @@ def _others(
 ) -> dict[str, Call]:
     calls: dict[str, Call] = {
         HOST: lambda: peers.numpy_host(old, new),
-        FLOOR: lambda: read_both(*states),
+        FLOOR: reader(*states),
     }
     if case.peers:
         calls |= {

@@ -273,7 +273,7 @@ def per_shard(
     *,
     returns_leaves: bool = False,
     donate: bool = False,
-    compiler_options: dict[str, str] | None = None,
+    compiler_options: dict[str, Any] | None = None,
 ) -> Program:
     """Compiles ``function(leaves, *tables)`` to run on each shard, with no communication.
 
@@ -300,6 +300,8 @@ def per_shard(
             out_specs=sharding.spec if returns_leaves else rows,
             check_vma=False,
         )
+    if layout.home.platform == "cpu":  # XLA's own limit of 256 bits costs a tenth of a diff.
+        compiler_options = {"xla_cpu_prefer_vector_width": 512, **(compiler_options or {})}
     mapped.__name__ = getattr(function, "__name__", "per_shard")
     return Program(
         jax.jit(mapped, compiler_options=compiler_options, **options), layout, table_sharding

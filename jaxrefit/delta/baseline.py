@@ -3,7 +3,7 @@
 import abc
 import os
 import tempfile
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,10 @@ class Baseline(abc.ABC):
 
     @abc.abstractmethod
     def add(self, keys: Keys, patch: Patch) -> None:
-        """Applies a patch."""
+        """Applies a patch. It may still be under way until ``wait`` returns."""
+
+    def wait(self, keys: Iterable[Hashable]) -> None:
+        jax.block_until_ready([self.words[key] for key in keys])
 
 
 def make_baseline(kind: str, directory: str | os.PathLike[str] | None = None) -> Baseline:
@@ -67,13 +70,14 @@ class DeviceBaseline(Baseline):
     is_resident = True
 
     def store(self, keys: Keys, layout: Layout, leaves: Sequence[Array]) -> None:
-        self._put(keys, kernels.words_program(layout)(to_device(leaves, layout)))
+        words = kernels.words_program(layout)(to_device(leaves, layout))
+        self._put(keys, jax.block_until_ready(words))
 
     def add(self, keys: Keys, patch: Patch) -> None:
         self._put(keys, patch.add_to(self.load(keys, patch.batch.layout)))
 
     def _put(self, keys: Keys, words: list[jax.Array]) -> None:
-        self.words.update(zip(keys, jax.block_until_ready(words), strict=True))
+        self.words.update(zip(keys, words, strict=True))
 
 
 class PinnedBaseline(DeviceBaseline):
@@ -85,7 +89,7 @@ class PinnedBaseline(DeviceBaseline):
         return to_device([_move(self.words[key], "device") for key in keys], layout)
 
     def _put(self, keys: Keys, words: list[jax.Array]) -> None:
-        super()._put(keys, [_move(leaf, "pinned_host") for leaf in words])
+        super()._put(keys, jax.block_until_ready([_move(leaf, "pinned_host") for leaf in words]))
 
 
 class HostBaseline(Baseline):

@@ -41,10 +41,10 @@ def scan(
     is_first = np.zeros((layout.shards, 1), bool)  # A share may hold a shard more than once.
     is_first[np.unique(layout.origins, axis=0, return_index=True)[1]] = True
     pieces = defaultdict(list)
-    for chunk in selection.chunks(read, skip=~(is_first & wanted)):
-        found = bits.exponents(chunk.columns[0], layout.dtype)
-        for shard, member, some in lanes(chunk.counts):
-            positions = _in_leaf(chunk.positions[some], layout, shard) // width
+    for counts, (in_shard, words), _ in selection.chunks(read, skip=~(is_first & wanted)):
+        found = bits.exponents(words, layout.dtype)
+        for shard, member, some in lanes(counts):
+            positions = _in_leaf(in_shard[some], layout, shard) // width
             pieces[member].append(positions << _EXPONENT_BITS | found[some])
     entries = {}
     for member in np.flatnonzero(wanted).tolist():

@@ -12,7 +12,7 @@ from jaxrefit.core.batches import Batch
 from jaxrefit.core.digest import join_shards
 from jaxrefit.delta import kernels, masks
 from jaxrefit.delta.patch import Patch
-from jaxrefit.delta.selection import Selection
+from jaxrefit.delta.selection import Chunk, Selection
 
 
 class Found(NamedTuple):
@@ -43,7 +43,10 @@ class Diff:
         return int(self.counts.sum()) // bits.words_per_element(self.batch.layout.dtype)
 
     def chunks(self, skip: np.ndarray | bool = False) -> Iterator[Found]:
-        """Patches of bounded size, for the leaves not marked in ``skip``. None is empty."""
+        """Patches of bounded size, for the leaves not marked in ``skip``. None is empty.
+
+        This call sets the devices to work on the first.
+        """
         batch, layout = self.batch, self.batch.layout
         compare = kernels.compare_program(layout)
         constants = kernels.origins(layout), *kernels.members(batch)
@@ -52,9 +55,10 @@ class Diff:
             *words, sums = compare((self.old, self.new), positions, *constants)
             return words, sums
 
-        for chunk in self._selection.chunks(read, skip):
-            if chunk.positions.size:
-                old, steps = chunk.columns
-                sums = join_shards(functools.reduce(np.add, map(np.asarray, chunk.extras)), layout)
-                sums[np.broadcast_to(skip, len(sums))] = 0  # A device locates their marks too.
-                yield Found(Patch(batch, chunk.counts, chunk.positions, steps), old, sums)
+        def found(chunk: Chunk) -> Found:
+            positions, old, steps = chunk.columns
+            sums = join_shards(functools.reduce(np.add, map(np.asarray, chunk.extras)), layout)
+            sums[np.broadcast_to(skip, len(sums))] = 0  # A device locates their marks too.
+            return Found(Patch(batch, chunk.counts, positions, steps), old, sums)
+
+        return (found(x) for x in self._selection.chunks(read, skip) if x.counts.any())

@@ -1,8 +1,9 @@
 """The sender's side of a delta: from two states of a tree to a stream of tiles."""
 
+import functools
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,12 +15,11 @@ from jaxrefit.delta import candidates, kernels, whole
 from jaxrefit.delta.diff import Diff, Found
 from jaxrefit.delta.packer import PACKERS, Packer
 from jaxrefit.delta.patch import Patch
+from jaxrefit.delta.rounds import ahead
 from jaxrefit.delta.selection import chunk_size
 from jaxrefit.delta.spool import Spool
 from jaxrefit.delta.tiles import Tile
 from jaxrefit.delta.warmup import warm_up
-
-_BYTES_PER_MASK_BYTE = 8  # At least: a word has one bit.
 
 
 class Encoder:
@@ -62,17 +62,12 @@ class Encoder:
                 lambda batch: self._warm(batch, new if resident else None), new.batches, resident
             )
         packer = PACKERS[self._codec](chunk_size(new.scratch_bytes))
-        # The devices compare later batches while the host packs, as far as their masks have room.
-        room = _BYTES_PER_MASK_BYTE * new.scratch_bytes if resident else 0
-        started: deque[Diff] = deque()
-        for batch in new.batches:
-            started.append(Diff(batch, self._load_old(batch), new.load(batch)))
-            room -= batch.nbytes
-            while started and room < 0:
-                room += started[0].batch.nbytes
-                yield from self._encode(started.popleft(), packer)
-        while started:
-            yield from self._encode(started.popleft(), packer)
+        # The devices compare one batch and read the changes of another, while the host packs.
+        early: Callable[[Iterator[Any]], Iterator[Any]] = ahead if resident else iter
+        diffs = early(Diff(batch, self._load_old(batch), new.load(batch)) for batch in new.batches)
+        for encode in early(map(self._start, diffs)):
+            yield from encode(packer)
+            del encode
         yield from packer.flush()
 
     def _warm(self, batch: Batch, new: Tree | None) -> None:
@@ -85,17 +80,21 @@ class Encoder:
         if self._codec == "compact":
             candidates.warm(batch, old)
 
-    def _encode(self, diff: Diff, packer: Packer) -> Iterator[Tile]:
-        batch, new, layout = diff.batch, diff.new, diff.batch.layout
+    def _start(self, diff: Diff) -> Callable[[Packer], Iterator[Tile]]:
         self.changed += diff.changed
         # Up to half, gaps and steps are smaller than the leaf even if the steps are random.
-        changes = diff.counts.sum(axis=0) + self._elsewhere[list(batch.indices)]
-        dense = 2 * changes > math.prod(layout.leaf_word_shape)
-        yield from packer.add(diff, map(self._note, diff.chunks(skip=dense)))
-        del diff
+        changes = diff.counts.sum(axis=0) + self._elsewhere[list(diff.batch.indices)]
+        dense = 2 * changes > math.prod(diff.batch.layout.leaf_word_shape)
+        return functools.partial(self._encode, diff, diff.chunks(skip=dense), dense)
+
+    def _encode(
+        self, diff: Diff, found: Iterator[Found], dense: np.ndarray, packer: Packer
+    ) -> Iterator[Tile]:
+        batch, layout = diff.batch, diff.batch.layout
+        yield from packer.add(diff, map(self._note, found))
         if dense.any():
             self.resent.append(batch)
-            words = kernels.words_program(layout)(new)
+            words = kernels.words_program(layout)(diff.new)
             members = np.flatnonzero(dense)
             leaves = np.array(batch.indices)[members].tolist()
             self.sums[leaves] = leaf_sums(words, layout)[members]

@@ -65,12 +65,12 @@ class Patch:
         return join_shards(functools.reduce(np.add, map(np.asarray, ahead(rounds))), layout)
 
     def add_to(self, leaves: list[jax.Array]) -> list[jax.Array]:
-        """The leaves after the changes. It donates them."""
+        """The leaves after the changes. It donates them, and does not wait for the last round."""
         add = kernels.add_program(self.batch.layout, leaves[0].dtype)
         for tables in self._tables():  # The next tables are made while the devices work.
             leaves[-1].block_until_ready()
             leaves = add(leaves, *tables, *kernels.members(self.batch))
-        return jax.block_until_ready(leaves)
+        return leaves
 
     def foresee_host(self, words: Sequence[np.ndarray]) -> np.ndarray:
         """``foresee`` for whole leaves' words in NumPy."""

@@ -269,7 +269,7 @@ class Receiver:
             leaves = kernels.values_program(batch.layout)(leaves)
         for patch in patches:
             leaves = patch.add_to(leaves)
-        for i, leaf in zip(batch.indices, leaves, strict=True):
+        for i, leaf in zip(batch.indices, jax.block_until_ready(leaves), strict=True):
             self._replace(i, leaf)
 
     def _patch_host(self, batch: Batch, patches: Iterator[Patch]) -> None:

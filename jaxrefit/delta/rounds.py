@@ -18,6 +18,7 @@ class Rounds:
     """
 
     def __init__(self, layout: Layout, counts: np.ndarray) -> None:
+        self.counts = counts
         self.capacity = capacity = kernels.capacity(layout)
         self._shape, self.total = (*counts.shape, capacity), 0
         self._runs: list[list[tuple[slice, slice]]] = [[]]  # Each has its slots and its values.
@@ -49,6 +50,17 @@ class Rounds:
         flat = np.asarray(table).reshape(-1)
         for slots, some in self._runs[number]:
             values[some] = flat[slots]
+
+
+def begun(items: Iterator[T]) -> Iterator[T]:
+    """The same items, of which there is at least one. The first is started now."""
+    first = [next(items)]
+
+    def all_items() -> Iterator[T]:
+        yield first.pop()
+        yield from items
+
+    return all_items()
 
 
 def ahead(items: Iterable[T]) -> Iterator[T]:

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxrefit.core.batches import Batch
 from jaxrefit.delta import kernels, masks
-from jaxrefit.delta.rounds import Rounds, ahead
+from jaxrefit.delta.rounds import Rounds, ahead, begun
 
 # Takes a round's positions. It returns tables with a value for each, and then one other result.
 Reader = Callable[[Any], tuple[tuple[jax.Array, ...], Any]]
@@ -20,26 +20,35 @@ def chunk_size(budget: int) -> int:
     return min(budget // 128, 2**21)
 
 
-class Chunk:
+class Chunk(NamedTuple):
     """Some marks, sorted by lane and then by position, and what was read at them.
 
     Attributes:
         counts: The marks in each lane: ``[shards, leaves]``.
-        columns: For each table that the reader returns, its value at each mark.
+        columns: The positions, and then the values of each table that the reader returns.
         extras: The reader's other result for each round.
     """
 
-    def __init__(self, counts: np.ndarray, positions: np.ndarray) -> None:
-        self.counts, self.positions = counts, positions
-        self.columns: list[np.ndarray] = []
-        self.extras: list[Any] = []
+    counts: np.ndarray
+    columns: list[np.ndarray]
+    extras: list[Any]
 
-    def collect(self, rounds: Rounds, results: Iterator[Any]) -> None:
-        for number, (tables, extra) in enumerate(ahead(results)):
-            self.columns = self.columns or [np.empty(rounds.total, x.dtype) for x in tables]
-            for table, column in zip(tables, self.columns, strict=True):
-                rounds.collect(number, table, column)
-            self.extras.append(extra)
+
+class _Reading:
+    """A chunk whose first round has gone to the devices. ``known`` are its first columns."""
+
+    def __init__(self, rounds: Rounds, results: Iterator[Any], *known: np.ndarray) -> None:
+        self._rounds, self._results, self._known = rounds, begun(results), known
+
+    def finish(self) -> Chunk:
+        columns: list[np.ndarray] = []
+        extras = []
+        for number, (tables, extra) in enumerate(ahead(self._results)):
+            columns = columns or [np.empty(self._rounds.total, x.dtype) for x in tables]
+            for table, column in zip(tables, columns, strict=True):
+                self._rounds.collect(number, table, column)
+            extras.append(extra)
+        return Chunk(self._rounds.counts, [*self._known, *columns], extras)
 
 
 class Selection:
@@ -57,16 +66,17 @@ class Selection:
     def chunks(self, read: Reader, skip: np.ndarray | bool = False) -> Iterator[Chunk]:
         """At least one chunk, and none of more than a bounded size, for the leaves not in ``skip``.
 
-        A lane's positions also rise from one chunk to the next.
+        A lane's positions also rise from one chunk to the next. This call sets the devices to
+        work on the first.
         """
         layout, counts = self._batch.layout, np.where(skip, 0, self.counts)
         capacity = kernels.capacity(layout)
         span = max(chunk_size(self._batch.budget) // counts.size, masks.BLOCK)
         span = max(span // capacity, -(-masks.BLOCK // capacity)) * capacity
         find = self._on_host if kernels.on_cpu(layout) else self._on_device
-        return find(read, counts, span)
+        return map(_Reading.finish, begun(find(read, counts, span)))
 
-    def _on_device(self, read: Reader, left: np.ndarray, span: int) -> Iterator[Chunk]:
+    def _on_device(self, read: Reader, left: np.ndarray, span: int) -> Iterator[_Reading]:
         layout = self._batch.layout
 
         def locate_and_read(first: int) -> Any:
@@ -76,14 +86,11 @@ class Selection:
             return (positions, *tables), extra
 
         for first in range(0, max(left.max(), 1), span):
-            chunk = Chunk(np.clip(left - first, 0, span), np.zeros(0, np.uint32))
-            rounds = Rounds(layout, chunk.counts)
+            rounds = Rounds(layout, np.clip(left - first, 0, span))
             firsts = range(first, first + len(rounds) * rounds.capacity, rounds.capacity)
-            chunk.collect(rounds, map(locate_and_read, firsts))
-            chunk.positions = chunk.columns.pop(0)
-            yield chunk
+            yield _Reading(rounds, map(locate_and_read, firsts))
 
-    def _on_host(self, read: Reader, counts: np.ndarray, span: int) -> Iterator[Chunk]:
+    def _on_host(self, read: Reader, counts: np.ndarray, span: int) -> Iterator[_Reading]:
         """NumPy visits only the masks that have a mark, and compiles nothing."""
         layout, lanes = self._batch.layout, np.flatnonzero(counts)
         words = _lanes(self._masks, lanes)
@@ -94,10 +101,10 @@ class Selection:
             stops = (x.searchsorted(x[start] + span, "right") - 1 for x in befores)
             stop, found = int(min(stops, default=blocks)), np.zeros(counts.size, np.int64)
             found[lanes], positions = _expand([lane[start:stop] for lane in words], self._stride)
-            chunk = Chunk(found.reshape(counts.shape), positions + np.uint32(start * masks.BLOCK))
-            rounds = Rounds(layout, chunk.counts)
-            chunk.collect(rounds, map(read, rounds.tables(chunk.positions, layout.shard_size)))
-            yield chunk
+            positions += np.uint32(start * masks.BLOCK)
+            rounds = Rounds(layout, found.reshape(counts.shape))
+            tables = rounds.tables(positions, layout.shard_size)
+            yield _Reading(rounds, map(read, tables), positions)
             start = stop
 
 
@@ -114,6 +121,15 @@ def _lanes(table: jax.Array, lanes: np.ndarray) -> list[np.ndarray]:
     return [rows[lane // leaves][0, lane % leaves] for lane in lanes.tolist()]
 
 
+def _flatnonzero(flags: np.ndarray) -> np.ndarray:
+    """NumPy's own is slowest when a few percent are set, so this first drops empty runs of 8."""
+    if np.count_nonzero(flags) > flags.size // 10:
+        return np.flatnonzero(flags)
+    runs = np.flatnonzero(flags.view(np.uint64) != 0)
+    found = np.flatnonzero(flags.view(np.uint64).take(runs).view(bool))
+    return runs.take(found >> 3) << 3 | found & 7
+
+
 def _expand(lanes: list[np.ndarray], stride: int) -> tuple[np.ndarray, np.ndarray]:
     """The number of marks in each lane's masks, and their rising positions."""
     if not lanes:
@@ -123,7 +139,7 @@ def _expand(lanes: list[np.ndarray], stride: int) -> tuple[np.ndarray, np.ndarra
     used = np.empty((len(lanes), *lanes[0].shape), bool)
     for lane, flags in zip(lanes, used, strict=True):
         np.not_equal(lane, 0, out=flags)
-    numbers = np.flatnonzero(used)
+    numbers = _flatnonzero(used.reshape(-1))
     cuts = numbers.searchsorted(np.arange(len(lanes) + 1) * lanes[0].size).tolist()
     words = np.concatenate(
         [

@@ -99,6 +99,7 @@ class Update:
         for load in self._encoder.patches:
             patch = load()
             baseline.add(patch.batch.indices, patch)
+        baseline.wait(baseline.words)
         for batch in self._encoder.resent:
             if self._detached:
                 self._store_from_tiles(batch)
