@@ -10,7 +10,9 @@ from jaxrefit.core.sharding import Layout
 
 T = TypeVar("T")
 
-_MAX_LEAVES = 32  # A program is unrolled over its leaves, so this bounds its compile time.
+# A program is unrolled over its leaves, so these bound its compile time. The second is for a layout
+# of thousands of leaves, where the fixed cost of each call would be most of the work.
+_MAX_LEAVES, _MAX_LEAVES_OF_MANY = 32, 80
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def make_batches(layouts: Sequence[Layout]) -> list[Batch]:
     budget = scratch_bytes(layouts)
     batches = []
     for layout, indices in groups.items():
-        size = _batch_size(len(indices), min(max(2 * budget // layout.nbytes, 1), _MAX_LEAVES))
+        most = min(max(len(indices) // 100, _MAX_LEAVES), _MAX_LEAVES_OF_MANY)
+        size = _batch_size(len(indices), min(max(2 * budget // layout.nbytes, 1), most))
         for start in range(0, len(indices), size):
             batches.append(Batch(layout, tuple(indices[start : start + size]), budget))
     return batches

@@ -52,6 +52,10 @@ class Tree:
         """Whether ``load`` gives the leaves themselves, and so takes no memory."""
         return not any(batch.layout.on_host for batch in self.batches)
 
+    def is_like(self, other: "Tree") -> bool:
+        """Whether the two differ in nothing but their leaves' values."""
+        return self.paths == other.paths and self.layouts == other.layouts
+
     def aligned(self, schema: Schema, source: str) -> "Tree":
         """One leaf for each of ``schema``, in its order. ``source`` is as in ``Schema.match``."""
         numbers = schema.match(self.schema, source)

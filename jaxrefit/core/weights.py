@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -53,7 +54,7 @@ def flatten(weights: Any) -> Flat:
     def rebuild(leaves: Sequence[Any]) -> Any:
         return build([leaves[i] for i in np.argsort(order).tolist()])
 
-    names = [tuple(walk.paths[i]) for i in order]
+    names = [walk.paths[i] for i in order]
     return Flat([walk.leaves[i] for i in order], names, rebuild, walk.others)
 
 
@@ -78,7 +79,7 @@ class _Walk:
 
     def __init__(self) -> None:
         self.leaves: list[Any] = []
-        self.paths: list[list[Path]] = []
+        self.paths: list[tuple[Path, ...]] = []
         self.others: list[Any] = []
         self._variables: dict[int, tuple[range, int]] = {}  # id -> its leaves, its path's length
 
@@ -115,8 +116,8 @@ class _Walk:
     def _leaf(self, leaf: Any, homes: list[Path]) -> _Builder:
         index = len(self.leaves)
         self.leaves.append(np.asarray(leaf) if isinstance(leaf, np.generic) else leaf)
-        self.paths.append(homes)
-        return lambda new: new[index]
+        self.paths.append(tuple(homes))
+        return itemgetter(index)
 
     def _module(self, module: nnx.Module, homes: list[Path]) -> _Builder:
         nodes, paths_of = list(nnx.iter_graph(module, graph=True)), path_finder(module)
@@ -145,7 +146,7 @@ class _Walk:
         if id(variable) in self._variables:  # Another module of the same tree holds it too.
             indices, depth = self._variables[id(variable)]
             for i in indices:
-                self.paths[i] = self.paths[i] + [home + self.paths[i][0][depth:] for home in homes]
+                self.paths[i] += tuple(home + self.paths[i][0][depth:] for home in homes)
             return lambda new: None
         start = len(self.leaves)
         value = self.tree(variable.get_raw_value(), homes)

@@ -53,7 +53,7 @@ def natural(value: Any) -> int:
 
 
 def schema_to_json(schema: Schema) -> list[Any]:
-    return [[leaf.paths, leaf.shape, bits.DTYPE_NAMES[leaf.dtype]] for leaf in schema.leaves]
+    return [(leaf.paths, leaf.shape, bits.DTYPE_NAMES[leaf.dtype]) for leaf in schema.leaves]
 
 
 def schema_from_json(rows: Any) -> Schema:

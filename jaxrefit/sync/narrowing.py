@@ -36,9 +36,7 @@ class Narrowing:
     def dtypes(self, paths: Sequence[tuple[Path, ...]], dtypes: Sequence[Any]) -> list[Any]:
         served, unused = [], {pattern for pattern, _ in self._rules}
         for names, dtype in zip(paths, dtypes, strict=True):
-            dotted = [".".join(path) for path in names]
-            rule = next((rule for rule in self._rules if any(map(rule[0].search, dotted))), None)
-            if rule is not None:
+            if (rule := self._rule_for(names)) is not None:
                 unused.discard(rule[0])
                 wider = rule[1] is not None and _FLOAT_BITS.get(dtype, 0) > _FLOAT_BITS[rule[1]]
                 if wider and not is_quantization_state(names[0]):
@@ -51,6 +49,12 @@ class Narrowing:
                 "first pattern found in a path wins. Correct, reorder or remove them."
             )
         return served
+
+    def _rule_for(self, paths: tuple[Path, ...]) -> tuple[re.Pattern[str], np.dtype | None] | None:
+        for rule in self._rules:
+            if not rule[0].pattern or any(rule[0].search(".".join(path)) for path in paths):
+                return rule
+        return None
 
 
 @functools.lru_cache(maxsize=4096)  # A layout caches what it derives, so equal ones are shared.

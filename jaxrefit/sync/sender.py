@@ -68,7 +68,7 @@ class Sender:
         self, tree: Tree, metadata: dict[str, Any], started: float, *, detach: bool
     ) -> Callable[[], PublishReport]:
         """Returns the rest of the publish. With ``detach``, that does not read ``tree``."""
-        if last := self.last:
+        if (last := self.last) and not tree.is_like(last.snapshot.tree):
             tree = tree.aligned(last.schema, f"version {last.commit.version}")
         where = placement(tree, self.group)
         # A process has a baseline of its own shards alone, which is no use once they move.
