@@ -52,6 +52,12 @@ def trained(shape, scale=0.02, rate=1e-6, seed=0):
     return (scale * masters).astype(BF16), (scale * masters + rate * update).astype(BF16)
 
 
+def always_ranked(monkeypatch):
+    """Leaves that are small enough for a quick test would otherwise go as ``fast`` tiles."""
+    monkeypatch.setattr("jaxrefit.delta.packer._cost", lambda tiles: tiles[0].codec == "fast")
+    monkeypatch.setattr("jaxrefit.delta.ranker._BITS_FOR_A_CLASS", -1000)
+
+
 def history(length, density=0.01):
     """NumPy weights after each step of a made-up run."""
     states = [

@@ -1,7 +1,7 @@
 """Stored formats: the golden files still open, and docs/format.md is enough to read them.
 
 The files in golden/ were written from ``state(0)``, ``state(1)`` and ``state(2)`` on a 2 x 2 mesh,
-and mark-1 by ``continue_store``.
+mark-1 by ``continue_store``, and delta-1-compact by ``compact_delta``.
 Every release must open them, so they are never written again.
 """
 
@@ -63,6 +63,43 @@ def test_the_golden_store_gives_every_version(version):
     for held in (abstract(state(0)), state(max(version - 1, 0))):
         assert_same_bits(sub.pull(held, version=version), state(version))
         assert sub.metadata == {"step": version}
+
+
+def floats(n):
+    """Of five exponents, the two lowest change often: by steps of all sizes, and across zero."""
+    index = np.arange(64 * 80, dtype=np.int64).reshape(64, 80)
+    mixed = index * index * 2654435761 % 2**31 >> 7
+    exponent = np.minimum(mixed % 9, 4)
+    moves = (mixed // 9 % 8 < 7 - 5 * exponent) | (index % 1009 == 0)
+    steps = n * moves * np.where(index % 13 == 0, mixed % 61 - 30, index % 2 * 2 - 1)
+    signs = (index + n * moves * (index % 37 == 0)) % 2
+
+    def leaf(dtype, fraction_bits):
+        bits = ((exponent + 9) << fraction_bits) + mixed % 128 + steps
+        word = np.dtype(f"u{np.dtype(dtype).itemsize}")
+        return (bits.astype(word) | signs.astype(word) << 8 * word.itemsize - 1).view(dtype)
+
+    return {"half": [leaf(BF16, 7), leaf(BF16, 7)[::-1].copy()], "wide": leaf(np.float64, 52)}
+
+
+def compact_delta():
+    old, new = (
+        {**x, "half": on_device(x["half"], sharding((2,), None, "x"))} for x in map(floats, (0, 1))
+    )
+    return jr.encode_delta(old, new, codec="compact")
+
+
+@pytest.mark.parametrize(
+    "load", [(GOLDEN / "delta-1-compact.safetensors").read_bytes, compact_delta]
+)
+def test_a_compact_delta_applies_and_reads_as_documented(load):
+    file = load()
+    assert_same_bits(jr.apply_delta(floats(0), file), floats(1))
+    index, data = spec_reader.open_container(file, "delta")
+    assert [tile[0] for tile in index["tiles"]] == ["compact"] * 3
+    arrays = jax.tree.leaves(floats(0))
+    spec_reader.apply_tiles(index, data, arrays)
+    assert_same_bits(arrays, jax.tree.leaves(floats(1)))
 
 
 def continue_store(folder):

@@ -15,7 +15,7 @@ from jaxrefit.core.schema import Schema
 from jaxrefit.delta import container
 from jaxrefit.sync.manifest import Manifest, Mark
 from tests.export import servers
-from tests.support import BF16, count_changed, history, noise
+from tests.support import BF16, count_changed, history, noise, trained
 from tests.sync.servers import moto
 
 STATES = history(7, density=0.05)
@@ -93,6 +93,18 @@ def test_inspect_counts_whole_leaves_and_wide_elements(tmp_path, call):
     publish(tmp_path, [old, {"\x1b[2J": noise((32, 32), seed=1), "wide": np.arange(8) % 7}])
     assert [x["changed"] for x in call("inspect", tmp_path)["layers"]] == [1024, 1]
     assert "\x1b" not in call("inspect", tmp_path, text=True)
+
+
+def test_compact_deltas_are_inspected_verified_and_exported(tmp_path, call):
+    pairs = [trained((256, 192), rate=rate) for rate in (2e-5, 4e-5)]
+    run = [dict(zip("ab", leaves, strict=True)) for leaves in zip(*pairs, strict=True)]
+    _, report = publish(url := tmp_path / "store", run, codec="compact")
+    assert report.wire_bytes < report.changed
+    counts = {x["name"]: x["changed"] for x in call("inspect", url)["layers"]}
+    assert counts == {"a": count_changed(*pairs[0]), "b": count_changed(*pairs[1])}
+    assert call("verify", url)["reached"] == [0, 1]
+    call("export", url, tmp_path / "out")
+    assert jr.digest(jr.checkpoint.load_hf(tmp_path / "out")) == jr.digest(run[1])
 
 
 def test_a_sound_store_passes_after_a_restart_too(store, call):

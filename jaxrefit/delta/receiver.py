@@ -16,6 +16,7 @@ from jaxrefit.core.bits import DTYPE_NAMES, Array, host_values, host_words
 from jaxrefit.core.digest import combine, leaf_sums
 from jaxrefit.core.errors import CorruptError, PartialWriteError
 from jaxrefit.core.group import Group
+from jaxrefit.core.progress import progress
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.sharding import Layout, to_device
 from jaxrefit.core.shares import PLACEMENT, held_share, placement, rejoin
@@ -141,7 +142,7 @@ class Receiver:
                 )
             # From here the other processes donate their shards, whatever befalls this one.
             self._donated |= self._donate and not self._group.alone
-            for batch in self._tree.batches:
+            for batch in progress(self._tree.batches, "loading an anchor", verbose=anchor):
                 self._write(plan, batch)
         for i, layout in enumerate(self._tree.layouts):
             if isinstance(self.leaves[i], jax.ShapeDtypeStruct):  # No batch has an empty leaf.
@@ -199,7 +200,7 @@ class Receiver:
             for number in tile.box.leaves:
                 for leaf in self._holders[number]:
                     plan.tiles.setdefault(leaf, []).append(tile)
-        for batch in self._tree.batches:
+        for batch in progress(self._tree.batches, "checking an anchor", verbose=anchor):
             if built := self._build(plan, batch):
                 leaves = [built.get(i, self.leaves[i]) for i in batch.indices]
                 sums = leaf_sums(to_device(leaves, batch.layout), batch.layout)

@@ -142,7 +142,7 @@ class DeltaCompressionTracker:
         for name, patches in pending.items():
             for patch in patches:
                 self._baseline.add([name], patch)
-            self._baseline.wait([name])
+                self._baseline.wait([name])
             self._layouts[name] = layouts[name]
 
     def _wait_for_commits(self) -> None:

@@ -113,9 +113,15 @@ class Chain:
         return write_parts(self.store, version, tiles, limit)
 
     def read_tiles(
-        self, parts: Iterable[Part], schema: Schema, spool: Spool, needs: Needs = None
+        self,
+        parts: Iterable[Part],
+        schema: Schema,
+        spool: Spool,
+        needs: Needs = None,
+        *,
+        anchor: bool = False,
     ) -> list[Tile]:
-        return read_tiles(self.store, tuple(parts), schema, spool, needs)
+        return read_tiles(self.store, tuple(parts), schema, spool, needs, anchor)
 
     def numbers(self, folder: str, start: int = 0) -> list[int]:
         """The rising numbers of the objects in a folder, from ``start``."""

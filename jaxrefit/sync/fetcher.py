@@ -163,11 +163,13 @@ class Fetcher:
         """The place of the first leg that fails, and its error, if one does."""
         if self._spool is None:
             self._spool = Spool(min(schema.nbytes // 64 // max(len(group.processes), 1), 2**29))
-        for n in reversed(range(len(legs))):  # The anchor last, as it is the most to fetch in vain.
-            if legs[n] not in self._tiles:
+        for n, leg in [*enumerate(legs)][::-1]:  # The anchor last: it is the most to fetch in vain.
+            if leg not in self._tiles:
                 try:
-                    tiles = self._chain.read_tiles(legs[n].parts, schema, self._spool, needs)
+                    tiles = self._chain.read_tiles(
+                        leg.parts, schema, self._spool, needs, anchor=leg.is_anchor
+                    )
                 except (CorruptError, StoreError) as error:
                     return [n, group.describe(error)]
-                self._tiles[legs[n]] = tiles
+                self._tiles[leg] = tiles
         return None

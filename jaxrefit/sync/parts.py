@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from jaxrefit.core.errors import CorruptError, StoreError
+from jaxrefit.core.progress import progress
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.sharding import Layout
 from jaxrefit.delta import container, index
@@ -62,7 +63,7 @@ def _files(tiles: Iterable[Tile], limit: int) -> Iterator[bytes]:
 
 
 def read_tiles(
-    store: Store, parts: Sequence[Part], schema: Schema, spool: Spool, needs: Needs = None
+    store: Store, parts: Sequence[Part], schema: Schema, spool: Spool, needs: Needs, anchor: bool
 ) -> list[Tile]:
     """Fetches and checks the tiles that touch ``needs``, and leaves their bytes in ``spool``."""
     limit = part_size(schema.nbytes)
@@ -81,8 +82,9 @@ def read_tiles(
             size = sum(row.size for _, row in run)
             tasks.append((size, functools.partial(_read_run, store, part, run)))
     with contextlib.closing(in_parallel(tasks, budget)) as results:
+        fetched = progress(results, "fetching an anchor", verbose=anchor, total=len(tasks))
         # Copied, or one small tile would keep its whole part in memory.
-        return [Tile(*row, spool.keep(data.copy())) for some in results for row, data in some]
+        return [Tile(*row, spool.keep(data.copy())) for some in fetched for row, data in some]
 
 
 def _touches(box: Box, needs: Needs) -> bool:

@@ -11,6 +11,7 @@ from jaxrefit.core.batches import Batch
 from jaxrefit.core.digest import leaf_sums, tree_sums
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.group import Group
+from jaxrefit.core.progress import progress
 from jaxrefit.core.tree import Tree
 from jaxrefit.delta import whole
 from jaxrefit.delta.baseline import make_baseline
@@ -44,7 +45,7 @@ class Snapshot:
         return bool((tree_sums(self.tree, self.load) == self.sums).all())
 
     def tiles(self) -> Iterator[Tile]:
-        for batch in self.tree.batches:
+        for batch in progress(self.tree.batches, "writing an anchor"):
             yield from whole.cut(batch, dict(zip(batch.indices, self.load(batch), strict=True)))
 
 

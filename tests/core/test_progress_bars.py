@@ -1,4 +1,4 @@
-"""Long checkpoints and exports draw a bar on a terminal or in a notebook, and only there."""
+"""Long anchors, checkpoints and exports draw a bar on a terminal or in a notebook alone."""
 
 import contextlib
 import functools
@@ -13,6 +13,7 @@ import tqdm
 
 import jaxrefit as jr
 from jaxrefit import checkpoint, export
+from tests.support import abstract, step
 
 WEIGHTS = {name: np.full((4, 4), n, np.float32) for n, name in enumerate("abc")}
 
@@ -54,6 +55,11 @@ def feed(directory, saved):
 
 # Each call, given what is saved and a new directory, and the bars that it draws.
 WORK = {
+    "publish": (lambda saved, new: jr.Publisher(new).publish(WEIGHTS), ["writing an anchor: 100%"]),
+    "pull": (
+        lambda saved, new: jr.Subscriber(saved / "store").pull(abstract(WEIGHTS)),
+        [f"{verb} an anchor: 100%" for verb in ("fetching", "checking", "loading")],
+    ),
     "save": (
         lambda saved, new: jr.save_checkpoint(new, WEIGHTS),
         ["copying to the host: .* 3/3", "saving: "],
@@ -96,6 +102,18 @@ def test_a_terminal_gets_a_bar_and_a_pipe_gets_none(work, bars, saved, long_work
     assert all(any(re.match(bar, line) for line in text.split("\r")) for bar in bars), text
     assert is_wiped(text)
     assert drawn(io.StringIO(), functools.partial(work, saved, tmp_path / "second")) == ""
+
+
+def test_deltas_and_background_work_draw_nothing(long_work, tmp_path):
+    pub, sub = jr.Publisher(tmp_path), jr.Subscriber(tmp_path)
+
+    def work():
+        pub.publish_async(WEIGHTS).result()
+        pub.publish(step(WEIGHTS, 0.2))
+        sub.pull(WEIGHTS)
+
+    assert drawn(Terminal(), work) == ""
+    assert sub.version == 1
 
 
 def test_a_notebook_gets_one_though_it_is_no_terminal(saved, long_work, monkeypatch):

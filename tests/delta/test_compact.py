@@ -13,10 +13,10 @@ from obstore.store import MemoryStore
 import jaxrefit as jr
 from jaxrefit.core.bits import DTYPES, FLOATS, jax_holds
 from jaxrefit.core.sharding import Layout
-from jaxrefit.delta import container, index, packer, ranker, resolver
+from jaxrefit.delta import container, index, resolver
 from jaxrefit.delta.compact import Order, Ranked
 from jaxrefit.delta.tiles import Box, Tile
-from tests import spec_reader
+from tests import spec_reader, support
 from tests.support import (
     BF16,
     assert_same_bits,
@@ -48,9 +48,7 @@ def data():
 
 @pytest.fixture
 def always_ranked(monkeypatch):
-    """Leaves that are small enough for a quick test would otherwise go as ``fast`` tiles."""
-    monkeypatch.setattr(packer, "_cost", lambda tiles: tiles[0].codec == "fast")
-    monkeypatch.setattr(ranker, "_BITS_FOR_A_CLASS", -1000)
+    support.always_ranked(monkeypatch)
 
 
 @pytest.mark.usefixtures("always_ranked")

@@ -18,7 +18,15 @@ from jaxrefit.core.group import Group, PeerError
 from jaxrefit.delta.patch import Patch
 from jaxrefit.delta.receiver import Receiver
 from jaxrefit.sync.store import Store
-from tests.support import abstract, assert_same_bits, count_changed, noise, step
+from tests.support import (
+    abstract,
+    always_ranked,
+    assert_same_bits,
+    count_changed,
+    noise,
+    step,
+    trained,
+)
 from tests.sync.stores import failing, requests
 
 P = PartitionSpec
@@ -37,6 +45,19 @@ def states():
     while len(run) < 7:
         run.append(step(run[-1], 0.01, seed=len(run)))
     return run
+
+
+def trained_states():
+    """Large enough that every leaf goes as ``compact`` tiles, and there and back again."""
+    old, new = zip(*(trained((384, 240), rate=2e-5, seed=n) for n in range(5)), strict=True)
+    return [old, new, old]
+
+
+def each_its_own_way(state, mesh, specs):
+    return [
+        jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.copy().__getitem__)
+        for x, spec in zip(state, specs, strict=True)
+    ]
 
 
 def placed(state, mesh, spec, *, abstract=False):
@@ -96,6 +117,9 @@ def trainer(url, options):
 
     exports(f"{url}-export", options, mesh)
     a_late_process(f"{url}-late", options, weights)
+    pub = jr.Publisher(f"{url}-compact", codec="compact", storage_options=options)
+    for state in trained_states():
+        pub.publish(each_its_own_way(state, mesh, [P("x")] * 3 + [P("y", "x"), P()]))
     return {"uploads": uploads, "digest": jr.digest(weights[-1]), "wire": reports[1].wire_bytes}
 
 
@@ -184,12 +208,25 @@ def server(url, options):
     held = sub.pull(caught.value.weights, donate=True)
     assert_same_bits(held, run[6])
     assert sub.wait(timeout=0.05 * rank) is None
+    compact_deltas(f"{url}-compact", options, mesh)
     return {"version": sub.version, "digest": jr.digest(held)}
+
+
+def compact_deltas(url, options, mesh):
+    """Ranks count through boxes of which a process holds all, some rows, some columns or none."""
+    run, sub = trained_states(), jr.Subscriber(url, storage_options=options)
+    held = each_its_own_way(run[0], mesh, [P(("x", "y")), P(None, "y"), P(), P("x", "y"), P("y")])
+    with requests() as seen:
+        for version in (1, 2):
+            held = sub.pull(held, version=version, donate=True)
+            assert_same_bits(held, list(run[version]))
+    assert not any(key.startswith("parts/000000000000") for _, key in seen)  # No way round.
 
 
 def both(folder):
     """Two of four processes are the trainer and two the server, with every kind of leaf."""
     is_trainer = jax.process_index() < 2
+    always_ranked(pytest.MonkeyPatch())
     devices = jax.devices()[:6] if is_trainer else jax.devices()[6:]
     # In a mesh of 3 x 2, a process has two replicas of one shard and one of another.
     meshes = [
@@ -213,7 +250,7 @@ def both(folder):
     for turn, baseline in enumerate(["device", "host", "mmap"]):
         url, mesh = f"{folder}/{turn}", meshes[(turn + is_trainer) % 2]
         if is_trainer:
-            with jr.Publisher(url, baseline=baseline) as pub:
+            with jr.Publisher(url, baseline=baseline, codec=["compact", "fast"][turn % 2]) as pub:
                 futures = [pub.publish_async(put(state, mesh, turn)) for state in run + run[:1]]
             changed = [future.result().changed for future in futures[1:]]
             assert changed == list(map(count_changed, run, run[1:] + run[:1]))

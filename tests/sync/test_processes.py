@@ -28,6 +28,10 @@ def test_two_processes_feed_three_on_another_mesh_over_s3():
             held = alone.pull(held, version=version)
             assert_same_bits(held, state)
         assert not unnamed_parts(url, s3.options)
+        chain = Chain(Store(f"{url}-compact", s3.options))
+        delta = chain.manifest(1)
+        tiles = chain.read_tiles(delta.parts, delta.schema, Spool(2**20))
+        assert {tile.codec for tile in tiles} == {"compact"}
 
     assert {(x["digest"], x["wire"]) for x in trainers} == {
         (jr.digest(run[6]), trainers[0]["wire"])
