@@ -17,7 +17,7 @@ from benchmarks.refit.snapshots import snapshots
 
 ROOT = Path(__file__).parents[2]
 CACHE, FIGURES = ROOT / ".cache" / "bench", ROOT / "docs" / "benchmarks"
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+PAGES = [ROOT / name for name in ("README.md", "docs/benchmarks.md", "docs/codecs.md")]
 
 
 def suite(files: dict[str, Path]) -> list[Case]:
