@@ -26,7 +26,7 @@ class Case:
         copies, rows: Multiply the number of leaves, and each one's first axis.
         leaves: This many small random leaves take the place of the files.
         masters: Whether the trainer holds float32.
-        peers: Whether to measure the slower of the other methods.
+        peers: Whether to measure the dense methods, and for the first change all the others.
     """
 
     name: str
@@ -52,10 +52,17 @@ class Case:
             yield name, self._grown(base), self._grown(scattered(base, density))
 
     def _grown(self, weights: Snapshot) -> Snapshot:
+        rng = np.random.default_rng(3)
+
+        def shuffled(x: np.ndarray, times: int) -> list[np.ndarray]:
+            """Or each copy would change at the same positions, which zstd would notice."""
+            return [x[rng.permutation(len(x))] for _ in range(times)]
+
         if self.rows > 1:
-            weights = {name: np.concatenate([x] * self.rows) for name, x in weights.items()}
+            weights = {k: np.concatenate(shuffled(x, self.rows)) for k, x in weights.items()}
         if self.copies > 1:
-            weights = {f"{n}.{k}": x for n in range(self.copies) for k, x in weights.items()}
+            copies = {k: enumerate(shuffled(x, self.copies)) for k, x in weights.items()}
+            weights = {f"{n}.{k}": x for k, each in copies.items() for n, x in each}
         return weights
 
 

@@ -45,7 +45,12 @@ def measure(case: Case, repeats: int) -> dict[str, Any] | None:
                 if codec not in refits:
                     refits[codec] = Refit(folder / codec, codec, devices.server(old))
                     result["cold"][codec] = _cold(refits[codec], states)
-            others = _others(case, old, new, states, devices.server(old), folder)
+            others = {HOST: functools.partial(peers.numpy_host, old, new), FLOOR: reader(*states)}
+            if case.peers and not result["changes"]:
+                others |= _sparse_peers(old, new)
+            if case.peers:
+                others["dense file"] = functools.partial(peers.dense_file, new, folder / "dense")
+                others[DENSE_PUT] = functools.partial(dense_put, states[1], devices.server(old))
             result["changes"][title] = _warm(refits, states, others, repeats)
             for refit in refits.values():
                 refit.check(new)
@@ -76,22 +81,12 @@ def _cold(refit: Refit, states: list[Any]) -> dict[str, float]:
     return seconds
 
 
-def _others(
-    case: Case, old: Snapshot, new: Snapshot, states: list[Any], server: Any, folder: Path
-) -> dict[str, Call]:
-    calls: dict[str, Call] = {
-        HOST: lambda: peers.numpy_host(old, new),
-        FLOOR: reader(*states),
+def _sparse_peers(old: Snapshot, new: Snapshot) -> dict[str, Call]:
+    return {
+        "int32 index and value": lambda: peers.index_and_value(old, new),
+        "zstd of the dense XOR": lambda: peers.dense_xor(old, new),
+        "NeMo RL's method, our code": functools.partial(peers.Tracker(old), new),
     }
-    if case.peers:
-        calls |= {
-            "int32 index and value": lambda: peers.index_and_value(old, new),
-            "zstd of the dense XOR": lambda: peers.dense_xor(old, new),
-            "NeMo RL's method": functools.partial(peers.Tracker(old), new),
-            "dense file": lambda: peers.dense_file(new, folder / "dense.safetensors"),
-            DENSE_PUT: lambda: dense_put(states[1], server),
-        }
-    return calls
 
 
 def _warm(

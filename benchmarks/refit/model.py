@@ -34,6 +34,8 @@ def cost(sweep: dict[str, Any], method: str, density: float) -> Cost:
 
 def break_even(smaller: Cost, quicker: Cost) -> float:
     """The bytes a second, for each worker, below which ``smaller`` is done first."""
+    if smaller.bytes > 0.99 * quicker.bytes:  # Between equals, the noise in the times would decide.
+        return 0
     if smaller.seconds <= quicker.seconds:
         return float("inf")
-    return max(2 * (quicker.bytes - smaller.bytes) / (smaller.seconds - quicker.seconds), 0)
+    return 2 * (quicker.bytes - smaller.bytes) / (smaller.seconds - quicker.seconds)

@@ -78,7 +78,9 @@ def _links(sweep: dict[str, Any]) -> Figure:
             axes.loglog(links, seconds, color=_COLORS[method], label=method)
         axes.set(title=f"{percent(density)} changed", xlabel="link, for each worker")
         axes.xaxis.set_major_formatter(EngFormatter("B/s"))
+        axes.set_xticks([1e6, 1e8, 1e10], minor=False)
+        axes.minorticks_off()
         axes.yaxis.set_major_formatter(_PLAIN)
-    figure.axes[0].set_ylabel("seconds for each billion parameters")
+    figure.axes[0].set_ylabel("seconds per billion weights")
     figure.axes[0].legend(frameon=False)
     return figure

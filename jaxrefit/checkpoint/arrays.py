@@ -15,7 +15,7 @@ from jaxrefit.core import bits
 from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.meshes import outside_callers_mesh
-from jaxrefit.core.sharding import host_zeros
+from jaxrefit.core.transfers import host_zeros
 
 ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 

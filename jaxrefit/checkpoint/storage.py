@@ -20,7 +20,7 @@ from jaxrefit.checkpoint.arrays import own_settings
 from jaxrefit.checkpoint.boxes import Box, slices
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
-from jaxrefit.core.sharding import host_zeros
+from jaxrefit.core.transfers import host_zeros
 
 _CHECKPOINTABLE = "state"
 _INDEX_BYTES = 2**27

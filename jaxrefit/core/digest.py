@@ -17,8 +17,9 @@ from jax import lax
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.bits import unravel
 from jaxrefit.core.group import Group, processes_of
+from jaxrefit.core.programs import Program, per_shard, shard_words
 from jaxrefit.core.schema import Schema
-from jaxrefit.core.sharding import Layout, Program, per_shard, shard_words
+from jaxrefit.core.sharding import Layout
 from jaxrefit.core.shares import PLACEMENT, held_share, placement
 from jaxrefit.core.tree import Tree
 from jaxrefit.core.weights import flatten

@@ -1,21 +1,17 @@
-"""Where a leaf's words lie, and how to run a function on each shard of it."""
+"""Where a leaf's words lie."""
 
-import contextlib
 import functools
 import math
-import mmap
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxrefit.core import bits
-from jaxrefit.core.bits import Array, Shape
+from jaxrefit.core.bits import Shape
 from jaxrefit.core.errors import InputError
-from jaxrefit.core.meshes import mesh_axes, outside_callers_mesh
 from jaxrefit.core.paths import Path, format_path
 
 MAX_AXES = 63  # NumPy has 64, and leaves are stacked along one more.
@@ -159,7 +155,7 @@ def _layout_of(leaf: Any, path: Path) -> Layout:
                 "expected a live array, found one that was donated or deleted. "
                 "Use the weights that the donating call returned."
             )
-        return _checked_layout(leaf.shape, leaf.dtype, _pinned_sharding(leaf), False)
+        return _checked_layout(leaf.shape, leaf.dtype, pinned_sharding(leaf), False)
     except InputError as error:
         raise InputError(f"{format_path(path)}: {error}") from None
 
@@ -174,7 +170,7 @@ def concrete_layout(leaf: Any, path: Path, *, may_span: bool = False) -> Layout:
     return layout_of(leaf, path, may_span=may_span)
 
 
-def _pinned_sharding(array: jax.Array) -> Sharding | None:
+def pinned_sharding(array: jax.Array) -> Sharding | None:
     """None if the array is free to move, as it must be when we return its successor."""
     if array.committed or array.sharding.device_set != {jax.local_devices()[0]}:
         return array.sharding
@@ -225,138 +221,3 @@ def _checked_layout(shape: Shape, dtype: Any, sharding: Sharding | None, on_host
             "Shard the leaf over more devices, or split it."
         )
     return layout
-
-
-def _needs_x64(dtype: np.dtype) -> bool:
-    return dtype.itemsize >= 8 and dtype != np.complex64
-
-
-@contextlib.contextmanager
-def own_context(layout: Layout) -> Iterator[None]:
-    """Shields work on a leaf from the caller's settings, and from a silent cut to 32 bits."""
-    with (
-        jax.default_device(layout.home),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        outside_callers_mesh(),
-        contextlib.ExitStack() as stack,
-    ):
-        if _needs_x64(layout.dtype) and not layout.on_host:
-            stack.enter_context(jax.enable_x64(True))
-        yield
-
-
-@dataclass(frozen=True)
-class Program:
-    """A jitted function over the shards of leaves of one layout. See ``per_shard``."""
-
-    jitted: Any
-    layout: Layout
-    table_sharding: Sharding | None
-
-    def __call__(self, leaves: Any, *tables: Any) -> Any:
-        with own_context(self.layout):
-            if self.layout.shards > 1:  # Otherwise jit places them, at a tenth of the cost.
-                tables = tuple(map(self._place, tables))
-            return self.jitted(leaves, tables)
-
-    def _place(self, table: Array) -> jax.Array:
-        """A table, with each row on the devices of its shard."""
-        if isinstance(table, np.ndarray):
-            return jax.device_put(table, self.table_sharding)
-        return table
-
-
-def per_shard(
-    function: Callable[..., Any],
-    layout: Layout,
-    *,
-    returns_leaves: bool = False,
-    donate: bool = False,
-    compiler_options: dict[str, Any] | None = None,
-) -> Program:
-    """Compiles ``function(leaves, *tables)`` to run on each shard, with no communication.
-
-    ``leaves`` is a pytree of arrays that are sharded as ``layout`` says. A *table* has one row for
-    each shard, and the function sees only its own row. It returns tables, or else leaves.
-    """
-
-    def on_shard(leaves: Any, tables: Any) -> Any:
-        result = function(leaves, *(table[0] for table in tables))
-        return result if returns_leaves else jax.tree.map(lambda row: row[None], result)
-
-    sharding, table_sharding = layout.sharding, None
-    options: dict[str, Any] = {"donate_argnums": 0} if donate else {}
-    mapped: Callable[..., Any] = on_shard
-    if isinstance(sharding, NamedSharding):
-        axes = tuple(axis for entry in sharding.spec for axis in mesh_axes(entry) if axis)
-        rows = PartitionSpec(axes if layout.shards > 1 else None)
-        table_sharding = NamedSharding(sharding.mesh, rows)
-        options["out_shardings"] = sharding if returns_leaves else table_sharding
-        mapped = jax.shard_map(
-            on_shard,
-            mesh=sharding.mesh,
-            in_specs=(sharding.spec, rows),
-            out_specs=sharding.spec if returns_leaves else rows,
-            check_vma=False,
-        )
-    if layout.home.platform == "cpu":  # XLA's own limit of 256 bits costs a tenth of a diff.
-        compiler_options = {"xla_cpu_prefer_vector_width": 512, **(compiler_options or {})}
-    mapped.__name__ = getattr(function, "__name__", "per_shard")
-    return Program(
-        jax.jit(mapped, compiler_options=compiler_options, **options), layout, table_sharding
-    )
-
-
-def shard_words(shard: jax.Array, layout: Layout) -> jax.Array:
-    """Inside ``per_shard``: the words of a shard that is words already, or that needs a cast."""
-    if shard.dtype == layout.word_dtype:
-        return shard.reshape(layout.shard_shape)
-    return bits.to_words(shard.astype(layout.dtype))
-
-
-def to_device(leaves: Sequence[Array], layout: Layout) -> list[jax.Array]:
-    """Leaves or their words, from anywhere, as arguments for a program of ``layout``.
-
-    On CPU the result may share memory with a NumPy input, whatever ``may_alias`` says.
-    """
-    placed = []
-    for leaf in leaves:
-        if layout.on_host and not bits.jax_holds(leaf.dtype):
-            leaf = np.asarray(leaf)
-        if isinstance(leaf, np.ndarray):
-            if leaf.dtype != layout.word_dtype:
-                leaf = bits.host_words(leaf.astype(layout.dtype, copy=False))
-        elif _pinned_sharding(leaf) == layout.sharding:
-            placed.append(leaf)
-            continue
-        elif layout.sharding is None:  # Only a trip through the host frees a committed array.
-            placed.extend(to_device([np.asarray(leaf)], layout))
-            continue
-        with own_context(layout):
-            placed.append(jax.device_put(leaf, layout.sharding))
-    return placed
-
-
-def from_shards(shards: Sequence[np.ndarray], layout: Layout) -> Array:
-    """The leaf with these words in its shards. It takes ownership of them."""
-    values = [bits.host_values(words, layout.local_shape, layout.dtype) for words in shards]
-    if layout.on_host:
-        return values[0]
-
-    def value_at(index: Any) -> np.ndarray:
-        cell = [(s.start or 0) // max(n, 1) for s, n in zip(index, layout.local_shape, strict=True)]
-        return values[int(np.ravel_multi_index(cell or [0], layout.grid))]
-
-    with own_context(layout):
-        if layout.sharding is None:
-            return jax.device_put(values[0])
-        return jax.make_array_from_callback(layout.shape, layout.sharding, value_at)
-
-
-def host_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Zeros that, when large, are page-aligned, so that the CPU backend takes them uncopied."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < 2**20:
-        return np.zeros(shape, dtype)
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype).reshape(shape)

@@ -20,7 +20,8 @@ from jaxrefit.core.bits import Shape, words_per_element
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.group import Group
 from jaxrefit.core.paths import format_path
-from jaxrefit.core.sharding import Layout, Window, own_context
+from jaxrefit.core.programs import own_context
+from jaxrefit.core.sharding import Layout, Window
 from jaxrefit.core.tree import Tree
 
 PLACEMENT = "The fingerprint of the weights' paths, shapes, dtypes and shardings"

@@ -13,7 +13,8 @@ from jaxrefit.core.bits import Array
 from jaxrefit.core.errors import MismatchError
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.schema import Schema
-from jaxrefit.core.sharding import Layout, concrete_layout, layout_of, to_device
+from jaxrefit.core.sharding import Layout, concrete_layout, layout_of
+from jaxrefit.core.transfers import to_device
 from jaxrefit.core.weights import Flat
 
 

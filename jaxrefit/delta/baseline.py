@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxrefit.core.bits import Array, host_values, host_words
 from jaxrefit.core.errors import StoreError
-from jaxrefit.core.sharding import Layout, host_zeros, to_device
+from jaxrefit.core.sharding import Layout
+from jaxrefit.core.transfers import host_zeros, to_device
 from jaxrefit.delta import kernels
 from jaxrefit.delta.patch import Patch
 from jaxrefit.delta.whole import to_host

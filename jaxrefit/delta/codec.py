@@ -18,7 +18,7 @@ def encode_delta(old: Any, new: Any, *, codec: str = "fast") -> bytes:
     Args:
         old: A pytree of JAX or NumPy arrays, an ``nnx.State`` or an ``nnx.Module``.
         new: Weights with the same paths, shapes and dtypes, of any of those kinds and on any mesh.
-        codec: ``"fast"``, or ``"compact"`` for under half the bytes in a few times the time.
+        codec: ``"fast"``, or ``"compact"`` for as little as a third of the bytes, in more time.
 
     >>> import jax.numpy as jnp
     >>> old = {"w": jnp.zeros((512, 512), jnp.bfloat16)}

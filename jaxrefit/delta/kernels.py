@@ -16,7 +16,8 @@ from jax import lax
 from jaxrefit.core import bits
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.digest import change_sums
-from jaxrefit.core.sharding import Layout, Program, own_context, per_shard, shard_words
+from jaxrefit.core.programs import Program, own_context, per_shard, shard_words
+from jaxrefit.core.sharding import Layout
 
 Leaves = list[jax.Array]
 

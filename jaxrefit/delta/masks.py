@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from jaxrefit.core import bits
-from jaxrefit.core.sharding import Layout, Program, per_shard, shard_words
+from jaxrefit.core.programs import Program, per_shard, shard_words
+from jaxrefit.core.sharding import Layout
 from jaxrefit.delta import kernels
 from jaxrefit.delta.kernels import Leaves, cached, scatter_add, take
 

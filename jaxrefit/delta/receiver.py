@@ -18,8 +18,9 @@ from jaxrefit.core.errors import CorruptError, PartialWriteError
 from jaxrefit.core.group import Group
 from jaxrefit.core.progress import progress
 from jaxrefit.core.schema import Schema
-from jaxrefit.core.sharding import Layout, to_device
+from jaxrefit.core.sharding import Layout
 from jaxrefit.core.shares import PLACEMENT, held_share, placement, rejoin
+from jaxrefit.core.transfers import to_device
 from jaxrefit.core.tree import Tree
 from jaxrefit.core.weights import flatten
 from jaxrefit.delta import candidates, kernels, whole

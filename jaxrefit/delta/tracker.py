@@ -12,7 +12,8 @@ from jaxrefit.core.batches import make_batches
 from jaxrefit.core.bits import Array, words_per_element
 from jaxrefit.core.errors import InputError, MismatchError, RefitError
 from jaxrefit.core.schema import LeafInfo
-from jaxrefit.core.sharding import Layout, concrete_layout, to_device
+from jaxrefit.core.sharding import Layout, concrete_layout
+from jaxrefit.core.transfers import to_device
 from jaxrefit.delta.baseline import make_baseline
 from jaxrefit.delta.diff import Diff
 from jaxrefit.delta.patch import Patch

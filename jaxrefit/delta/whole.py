@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxrefit.core.batches import Batch
 from jaxrefit.core.bits import Array, Shape
-from jaxrefit.core.sharding import Layout, from_shards, host_zeros
+from jaxrefit.core.sharding import Layout
+from jaxrefit.core.transfers import from_shards, host_zeros
 from jaxrefit.delta.tiles import MAX_TILE_WORDS, Box, Tile, boxes
 
 

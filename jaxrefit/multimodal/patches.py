@@ -19,7 +19,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxrefit.core.errors import InputError, check_count
 from jaxrefit.core.host import on_host
 from jaxrefit.core.meshes import mesh_axes
-from jaxrefit.core.sharding import Layout, Program, layout_of, own_context, per_shard
+from jaxrefit.core.programs import Program, own_context, per_shard
+from jaxrefit.core.sharding import Layout, layout_of
 from jaxrefit.multimodal.config import (
     Config,
     ImageProcessingConfig,

@@ -37,8 +37,9 @@ class Publisher:
             expressions to dtypes: the first one found in a leaf's dotted path decides, and a
             value of None keeps the leaf as it is.
         export: A jittable function from the trainer's weights to the served ones. As with
-            ``jax.jit``, whatever it closes over is frozen at the first call.
-        codec: ``"fast"``, or ``"compact"`` for under half the bytes in a few times the time.
+            ``jax.jit``, whatever it closes over is frozen at the first call. ``jaxrefit.export``
+            has ready ones, such as ``fold_lora()``.
+        codec: ``"fast"``, or ``"compact"`` for as little as a third of the bytes, in more time.
             Subscribers read either.
         baseline: Where the last published weights are kept: ``"device"``, ``"host"``, or
             ``"mmap"`` for unlinked files in the temporary directory.
