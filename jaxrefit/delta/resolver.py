@@ -26,7 +26,7 @@ from jaxrefit.delta import candidates
 from jaxrefit.delta.candidates import PLACE_BITS
 from jaxrefit.delta.compact import Order, Ranked, exponents_of, in_elements, malformed
 from jaxrefit.delta.decoder import Changes
-from jaxrefit.delta.tiles import Tile
+from jaxrefit.delta.tiles import Box, Tile
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,9 @@ class Resolver:
             for n in range(max(map(len, copies))):
                 leaves = tuple(held[min(n, len(held) - 1)] for held in copies)
                 targets = tuple(held[n : n + 1] for held in copies)
-                self._jobs.append(_Job(tile, exponents, leaves, targets))
+                # A prefetch, or another copy of a tied leaf, can bring a tile that lies elsewhere.
+                if group.alone or _touches(tile.box, {tree.layouts[leaf] for leaf in leaves}):
+                    self._jobs.append(_Job(tile, exponents, leaves, targets))
         # The tiles of one leaf may come from many processes. Together, they share one scan.
         numbers = {batch: n for n, batch in enumerate(tree.batches)}
         self._jobs.sort(key=lambda job: (numbers[self._batches[job.leaves[0]]], job.leaves[0]))
@@ -174,6 +176,10 @@ class Resolver:
             np.concatenate([np.array([me in x for x in sets])[owners] for _, owners, sets in cuts]),
             np.concatenate([np.array([me == x[0] for x in sets])[ns] for _, ns, sets in cuts]),
         )
+
+
+def _touches(box: Box, layouts: set[Layout]) -> bool:
+    return any(layout.overlaps(box.start, box.shape) for layout in layouts)
 
 
 @functools.lru_cache(maxsize=256)

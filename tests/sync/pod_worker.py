@@ -223,6 +223,22 @@ def compact_deltas(url, options, mesh):
     assert not any(key.startswith("parts/000000000000") for _, key in seen)  # No way round.
 
 
+def tiles_of_other_processes(url):
+    """Each tile lies in one process's rows, but the other has cause to fetch it as well."""
+    (old, *_), (new, *_), _ = trained_states()
+    mesh, problems = Mesh(jax.devices(), ("x",)), {}
+    for case, specs in [("prefetch", [P("x")]), ("tied", [P("x"), P(None, "x")])]:
+        sub = jr.Subscriber(url)
+        held = dict(zip("ab", each_its_own_way([old] * len(specs), mesh, specs), strict=False))
+        if case == "prefetch":  # Before the first pull, it cannot know which tiles will be needed.
+            sub.prefetch().result()
+        try:
+            assert_same_bits(sub.pull(held, donate=True), dict.fromkeys(held, new))
+        except jr.RefitError as error:
+            problems[case] = str(error)
+    return problems
+
+
 def both(folder):
     """Two of four processes are the trainer and two the server, with every kind of leaf."""
     is_trainer = jax.process_index() < 2

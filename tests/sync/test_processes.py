@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxrefit as jr
 from benchmarks.pod import launch
@@ -11,7 +12,7 @@ from jaxrefit.sync.chain import Chain
 from jaxrefit.sync.store import Store
 from tests.support import BF16, abstract, assert_same_bits, on_device, sharding
 from tests.sync import servers
-from tests.sync.pod_worker import states
+from tests.sync.pod_worker import states, trained_states
 from tests.sync.stores import STATES, requests, unnamed_parts
 
 
@@ -46,6 +47,21 @@ def test_two_processes_feed_three_on_another_mesh_over_s3():
 def test_one_job_holds_both_sides_with_every_kind_of_leaf_and_mesh(tmp_path):
     with launch("tests.sync.pod_worker", 4, 3, ["both", str(tmp_path)]) as results:
         assert len(results()) == 4
+
+
+def test_a_process_passes_over_compact_tiles_that_only_another_holds(tmp_path):
+    with jr.Publisher(tmp_path, codec="compact") as pub:
+        for leaf, *_ in trained_states()[:2]:
+            model = nnx.Dict(a=nnx.Param(on_device(leaf, sharding((2,), "x"))))
+            model.b = model.a
+            pub.publish(model)
+    chain = Chain(Store(tmp_path, None))
+    delta = chain.manifest(1)
+    tiles = chain.read_tiles(delta.parts, delta.schema, Spool(2**20))
+    assert [tile.codec for tile in tiles] == ["compact"] * 2
+    job = ["tiles_of_other_processes", str(tmp_path)]
+    with launch("tests.sync.pod_worker", 2, 1, job) as results:
+        assert results() == [{}, {}]
 
 
 def test_a_process_reads_and_checks_only_the_tiles_that_touch_its_shards(tmp_path):
