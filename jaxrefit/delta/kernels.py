@@ -6,7 +6,8 @@ position past the shard's end is padding.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from jaxrefit.core.programs import Program, own_context, per_shard, shard_words
 from jaxrefit.core.sharding import Layout
 
 Leaves = list[jax.Array]
+T = TypeVar("T")
 
 # Left on, this pass turns a bf16 scatter on CPU into a float32 one over a copy of the leaf.
 _KEEP_BF16 = {"xla_disable_hlo_passes": "float-normalization-bf16"}
@@ -38,13 +40,29 @@ def capacity(layout: Layout) -> int:
     return min(size, max(size // 512, min(size // 128, 2048), 32), 2**20)
 
 
-@functools.lru_cache(maxsize=2**14)
+def _kept(make: Callable[..., T]) -> Callable[..., T]:
+    """Caches tables on the devices, where a caller who frees ``jax.live_arrays()`` deletes them."""
+    remembered = functools.lru_cache(maxsize=2**14)(make)
+
+    @functools.wraps(make)
+    def get(*key: Hashable) -> T:
+        tables = remembered(*key)
+        last: Any = tables[-1] if isinstance(tables, list) else tables
+        if last.is_deleted():
+            remembered.cache_clear()
+            return remembered(*key)
+        return tables
+
+    return get
+
+
+@_kept
 def constant(layout: Layout, value: int) -> jax.Array:
     """A table of one number. Keeping it saves a transfer to every device."""
     return _place(np.full(layout.shards, value, np.uint32), layout)
 
 
-@cached
+@_kept
 def origins(layout: Layout) -> jax.Array:
     return _place(layout.origins.astype(np.uint32), layout)
 
@@ -57,7 +75,7 @@ def members(batch: Batch) -> Leaves:
     return _members(batch.layout, len(batch.indices))
 
 
-@cached
+@_kept
 def _members(layout: Layout, count: int) -> Leaves:
     return [constant(layout, member) for member in range(count)]
 

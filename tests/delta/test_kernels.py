@@ -112,3 +112,15 @@ def test_a_scatter_that_rewrites_nans_is_found_out_and_not_used(monkeypatch):
     old = noise((100, 77))
     new = step(old, 0.2)
     assert_same_bits(jr.apply_delta(on_device(old), jr.encode_delta(old, new), donate=True), new)
+
+
+@pytest.mark.parametrize("codec", ["fast", "compact"])
+def test_deltas_go_on_after_a_caller_frees_every_live_array(codec):
+    old, new = trained((250, 131), rate=2e-5)
+    of_other_tests = {id(array): array for array in jax.live_arrays()}
+    for _ in range(2):
+        data = jr.encode_delta(old, new, codec=codec)
+        assert_same_bits(jr.apply_delta(on_device(old), data), new)
+        for array in jax.live_arrays():
+            if id(array) not in of_other_tests:
+                array.delete()
