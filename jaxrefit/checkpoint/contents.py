@@ -49,7 +49,8 @@ class Contents(Tabular):
         ]
         rows += [(key, text, "") for key, text in self.values.items()]
         rows += [(key, f"ShardedObject x {count}", "") for key, count in self.objects.items()]
-        total = ("total", f"{len(self.arrays):,} arrays", f"{self.nbytes:,}")
+        arrays = "1 array" if len(self.arrays) == 1 else f"{len(self.arrays):,} arrays"
+        total = ("total", arrays, f"{self.nbytes:,}")
         return Table([*rows, total], ("key", "holds", "bytes"))
 
 

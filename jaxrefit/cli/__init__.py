@@ -32,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         interrupts.exit_on_signals()
         argv = sys.argv[1:]
     try:
-        arguments = _parser(argv).parse_args(argv)
+        arguments, unknown = _parser(argv).parse_known_args(argv)
+        if unknown:  # With the command's own usage, where parse_args would give the program's.
+            arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
         status = arguments.command(arguments)
         sys.stdout.flush()  # A closed pipe may show only now.
         return status
@@ -57,6 +59,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     chosen = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary)
+        command.set_defaults(parser=command)
         if name == chosen:
             importlib.import_module(f"{__name__}.{name.replace('-', '_')}").configure(command)
     return parser

@@ -45,7 +45,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _directory(text: str) -> str:
-    if not os.path.isdir(text):  # noqa: PTH112 - Path.is_dir raises for a name that is too long.
+    # Path's methods raise for a name that is too long, and for an unknown user.
+    if not os.path.isdir(os.path.expanduser(text)):  # noqa: PTH111, PTH112
         raise argparse.ArgumentTypeError(f"{text!r} is not a directory")
     return text
 

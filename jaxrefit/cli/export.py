@@ -3,7 +3,7 @@
 import argparse
 
 from jaxrefit.cli import interrupts, reports
-from jaxrefit.cli.reports import Outcome
+from jaxrefit.cli.reports import Outcome, counted
 from jaxrefit.core import hf_directory
 from jaxrefit.core.local import local_path
 from jaxrefit.export import save_version
@@ -55,7 +55,7 @@ def _export(arguments: argparse.Namespace) -> Outcome:
     has_config = (directory / hf_directory.CONFIG).exists()
     fields = {"version": version, "directory": str(directory), "tensors": count, "bytes": size}
     paragraphs = [
-        f"Wrote version {version} to {directory}: {count:,} tensors in {size:,} bytes.",
+        f"Wrote version {version} to {directory}: {counted(count, 'tensor')} in {size:,} bytes.",
         "" if has_config else "It has no config.json. --like copies one, with the tokenizer.",
     ]
     return Outcome(fields | {"has_config": has_config}, paragraphs)

@@ -6,7 +6,7 @@ import json
 
 from jaxrefit.checkpoint import list_checkpoint
 from jaxrefit.cli import reports
-from jaxrefit.cli.reports import Outcome
+from jaxrefit.cli.reports import Outcome, counted
 from jaxrefit.core.errors import CorruptError, InputError
 from jaxrefit.sync import survey
 from jaxrefit.sync.history import History, Problem, describe
@@ -61,7 +61,8 @@ def _inspect(arguments: argparse.Namespace) -> Outcome:
         "problems": [problem._asdict() for problem in problems],
     }
     paragraphs = [
-        f"{history.name}: {len(versions):,} versions in {stored:,} bytes, against {dense:,} dense",
+        f"{history.name}: {counted(len(versions), 'version')} in {stored:,} bytes, "
+        f"against {dense:,} dense",
         str(reports.Rows(list(map(_cells, versions)), _HEADER)),
         reports.layer_table(layers, f"version {shown}") if layers else "",
         "\n".join(describe(problems)),

@@ -36,6 +36,10 @@ class Rows(Tabular):
         return Table(self.rows, self.header)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def layer_table(layers: Sequence[LayerRow], title: str) -> str:
     rows = [(x.name, f"{x.changed:,}", f"{x.total:,}", f"{x.density:.3%}") for x in layers]
     return str(Rows(rows, (title, "changed", "elements", "density")))

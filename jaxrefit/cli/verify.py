@@ -4,7 +4,7 @@ import argparse
 
 from jaxrefit.checkpoint import verify_checkpoint
 from jaxrefit.cli import reports
-from jaxrefit.cli.reports import Outcome
+from jaxrefit.cli.reports import Outcome, counted
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.sync.audit import audit
 from jaxrefit.sync.history import History, describe
@@ -35,10 +35,16 @@ def _verify(arguments: argparse.Namespace) -> Outcome:
         "checked_bytes": found.nbytes,
         "problems": [problem._asdict() for problem in problems],
     }
-    span = f" from {found.reached[0]} to {found.reached[-1]}" if found.reached else ""
+    match found.reached:
+        case [only]:
+            versions = f"version {only}"
+        case [first, *_, last]:
+            versions = f"{len(found.reached):,} versions from {first} to {last}"
+        case _:
+            versions = "0 versions"
     summary = (
         f"{history.name} is {'damaged' if problems else 'sound'}: replayed "
-        f"{len(found.reached):,} versions{span} and {found.anchors:,} anchors, "
+        f"{versions} and {counted(found.anchors, 'anchor')}, "
         f"in {found.nbytes:,} bytes."
     )
     status = reports.DAMAGED if problems else reports.SOUND
@@ -52,6 +58,7 @@ def _verify_checkpoint(path: str) -> Outcome:
     except CorruptError as error:
         verdict = {"sound": False, "problems": [{"message": str(error)}]}
         return Outcome(fields | verdict, [str(error), f"{path} is damaged."], reports.DAMAGED)
-    summary = f"{path} is sound: {len(contents.arrays):,} arrays in {contents.nbytes:,} bytes."
+    arrays = counted(len(contents.arrays), "array")
+    summary = f"{path} is sound: {arrays} in {contents.nbytes:,} bytes."
     verdict = {"sound": True, "checked_bytes": contents.nbytes, "problems": []}
     return Outcome(fields | verdict, [summary])

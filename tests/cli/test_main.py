@@ -64,3 +64,36 @@ def test_output_that_nobody_reads_ends_the_command_quietly(tmp_path, monkeypatch
         monkeypatch.setattr(sys, "stdout", pipe)
         assert main(["inspect", str(tmp_path)]) == 141
     assert capsys.readouterr().err == ""
+
+
+def test_an_unknown_option_shows_the_usage_of_its_command(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "tiny", "--steps", "3"])
+    message = " ".join(capsys.readouterr().err.split())
+    assert "CONFIG [KEY=VALUE ...]" in message and "unrecognized arguments: --steps" in message
+
+
+def test_check_trace_expands_a_quoted_tilde(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my trace").mkdir()
+    assert main(["check-trace", "~/my trace"]) == 1
+    assert "holds no records" in capsys.readouterr().out
+
+
+def test_summaries_count_one_in_the_singular(tmp_path, monkeypatch, capsys):
+    def output(*words):
+        assert main(words) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    weights, publisher = {"w": np.zeros(3, np.float32)}, jr.Publisher("store")
+    publisher.publish(weights)
+    assert ": 1 version in " in output("inspect", "store")
+    assert "replayed version 0 and 1 anchor, " in output("verify", "store")
+    assert ": 1 tensor in " in output("export", "store", "exported")
+    publisher.publish(weights)
+    publisher.anchor()
+    assert "replayed 2 versions from 0 to 1 and 2 anchors, " in output("verify", "store")
+    jr.save_checkpoint("checkpoint", weights)
+    assert " 1 array " in output("inspect", "checkpoint")
+    assert ": 1 array in " in output("verify", "checkpoint")
