@@ -171,10 +171,8 @@ def _scatters_exactly(dtype: np.dtype) -> bool:
     if width == 32:
         patterns = patterns << 16 | 1
     values, written = np.tile(patterns, 2).view(dtype), patterns[::-1].copy()
-    layout = Layout(
-        values.shape, dtype, jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
-    )
-    with own_context(layout):
+    one_cpu = jax.sharding.Mesh(jax.local_devices(backend="cpu")[:1], ("cpu",))
+    with own_context(Layout(values.shape, dtype, jax.NamedSharding(one_cpu, jax.P()))):
         positions = np.arange(patterns.size, dtype=np.uint32)
         result = jax.jit(_set, compiler_options=_KEEP_BF16)(values, positions, written)
     return np.array_equal(bits.host_words(np.asarray(result)), np.append(written, patterns))
