@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import cProfile
 import json
+import pstats
 import random
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -292,13 +293,12 @@ def test_a_huge_claim_is_refused_at_once_and_without_the_memory(objects, tmp_pat
     jr.digest(OLD)  # Compiles.
     tracemalloc.start()
     try:
-        started = time.process_time()
-        with pytest.raises(jr.RefitError, match=message):
+        with cProfile.Profile() as profile, pytest.raises(jr.RefitError, match=message):
             call()
-        seconds, peak = time.process_time() - started, tracemalloc.get_traced_memory()[1]
+        peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert seconds < 1
+    assert pstats.Stats(profile).total_calls < 200_000  # A clock would time the collector too.
     assert peak < 2**22
 
 
