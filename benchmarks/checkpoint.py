@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 import jaxrefit as jr
-from jaxrefit.core.files import remove, resolve
+from jaxrefit.files.access import remove, resolve
 from jaxrefit.recipes.hub import model_directory
 from tests.buckets import gcs_bucket
 

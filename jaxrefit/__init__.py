@@ -58,8 +58,8 @@ if typing.TYPE_CHECKING:
         storage_report,
         trace,
     )
-    from jaxrefit.store.follower import PullReport
-    from jaxrefit.store.host_subscriber import HostSubscriber
+    from jaxrefit.replica.follower import PullReport
+    from jaxrefit.replica.host_subscriber import HostSubscriber
     from jaxrefit.sync.copying import copy_weights
     from jaxrefit.sync.publisher import Publisher, PublishReport
     from jaxrefit.sync.subscriber import Subscriber
@@ -137,9 +137,9 @@ _MODULES = {  # Every other name is from `infra`.
     **{name: "core.errors" for name in __all__ if name.endswith("Error")},
     "Checkpointer": "checkpoint",
     "PublishReport": "sync.publisher",
-    "PullReport": "store.follower",
+    "PullReport": "replica.follower",
     "Publisher": "sync.publisher",
-    "HostSubscriber": "store.host_subscriber",
+    "HostSubscriber": "replica.host_subscriber",
     "Subscriber": "sync.subscriber",
     "apply_delta": "delta.codec",
     "copy_weights": "sync.copying",

@@ -13,12 +13,12 @@ from jaxrefit.arrays.shares import all_processes
 from jaxrefit.checkpoint import directory
 from jaxrefit.checkpoint.loading import StrictHandling, load
 from jaxrefit.checkpoint.saving import Save
-from jaxrefit.core.buckets import Location, PathLike
 from jaxrefit.core.errors import InputError, StoreError, check_count
-from jaxrefit.core.files import resolve
 from jaxrefit.core.group import DEFAULT_TIMEOUT, check_timeout
 from jaxrefit.core.progress import progress
 from jaxrefit.core.threads import Job
+from jaxrefit.files.access import resolve
+from jaxrefit.files.buckets import Location, PathLike
 
 logger = logging.getLogger(__name__)
 

@@ -22,9 +22,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxrefit.checkpoint import manifest, orbax_compat, storage
 from jaxrefit.checkpoint.orbax_compat import ITEM
-from jaxrefit.core.buckets import BucketPath, Location, PathLike
 from jaxrefit.core.errors import InputError, PeerError, RefitError, StoreError
-from jaxrefit.core.files import (
+from jaxrefit.core.threads import in_parallel
+from jaxrefit.files.access import (
     clear_if_abandoned,
     flush,
     move,
@@ -35,7 +35,7 @@ from jaxrefit.core.files import (
     write_atomically,
     write_durably,
 )
-from jaxrefit.core.threads import in_parallel
+from jaxrefit.files.buckets import BucketPath, Location, PathLike
 
 _MARKER = ".saving"
 _DELETING = "deleting"  # What the marker says while a checkpoint is deleted.

@@ -29,17 +29,18 @@ from jaxrefit.checkpoint.hf_names import (
     tiling_problem,
 )
 from jaxrefit.checkpoint.state import ARRAYS, check_values, fill_array, spec_of
-from jaxrefit.core import dtypes, hf_directory
+from jaxrefit.core import dtypes
 from jaxrefit.core.boxes import Box, copy_bits, overlap, slices
-from jaxrefit.core.buckets import BucketPath, PathLike
 from jaxrefit.core.errors import InputError, MismatchError, check_flag, listed, one_sided
-from jaxrefit.core.files import read_json, resolve
 from jaxrefit.core.group import Group
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.progress import progress
-from jaxrefit.core.safetensors_io import TensorInfo, checked_info
-from jaxrefit.core.scales import find_scales
-from jaxrefit.core.ties import is_head, tied_heads
+from jaxrefit.files.access import read_json, resolve
+from jaxrefit.files.buckets import BucketPath, PathLike
+from jaxrefit.files.safetensors_io import TensorInfo, checked_info
+from jaxrefit.hf import directory as hf_directory
+from jaxrefit.hf.scales import find_scales
+from jaxrefit.hf.ties import is_head, tied_heads
 
 
 def list_hf(directory: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
@@ -353,7 +354,7 @@ class _Tensors:
 def _stored_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     if dtype is None:
         return None
-    parsed = dtypes.parse_dtype(dtype, dtypes.NUMPY_ALIASES)
+    parsed = dtypes.parse_dtype(dtype)
     if parsed is not None and can_cast(parsed):
         return parsed
     raise InputError(f"dtype: expected a float type of 16 bits or more, found {dtype!r}.")

@@ -25,9 +25,9 @@ from jaxrefit.checkpoint.reading import (
     warn_if_unverified,
 )
 from jaxrefit.checkpoint.state import Outline, spec_of
-from jaxrefit.core.buckets import Location, PathLike
 from jaxrefit.core.errors import MismatchError, check_choice, listed, one_sided
 from jaxrefit.core.group import DEFAULT_TIMEOUT, Group, check_timeout
+from jaxrefit.files.buckets import Location, PathLike
 
 logger = logging.getLogger(__name__)
 

@@ -24,14 +24,14 @@ from jaxrefit.checkpoint.state import (
     restore_type,
 )
 from jaxrefit.core import dtypes
-from jaxrefit.core.buckets import Location
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import (
     CorruptError,
     InputError,
     shown,
 )
-from jaxrefit.core.files import read_limited, reporting
+from jaxrefit.files.access import read_limited, reporting
+from jaxrefit.files.buckets import Location
 
 FILE = "jaxrefit.json"
 FORMAT = "jaxrefit.checkpoint/1"

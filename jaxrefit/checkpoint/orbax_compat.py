@@ -24,9 +24,9 @@ from jaxrefit.checkpoint import manifest, storage
 from jaxrefit.checkpoint.manifest import Entry, Manifest, Reference, encode_value
 from jaxrefit.checkpoint.state import Outline, key_of
 from jaxrefit.checkpoint.storage import ArrayStore, ZarrArray
-from jaxrefit.core.buckets import Location
 from jaxrefit.core.errors import CorruptError, InputError
-from jaxrefit.core.files import read_json, read_limited, reporting
+from jaxrefit.files.access import read_json, read_limited, reporting
+from jaxrefit.files.buckets import Location
 
 logger = logging.getLogger(__name__)
 

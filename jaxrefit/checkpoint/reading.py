@@ -20,7 +20,6 @@ from jaxrefit.checkpoint.manifest import Entry, Manifest, decode_value
 from jaxrefit.checkpoint.state import fill_array, restore_type
 from jaxrefit.checkpoint.storage import ArrayStore, ZarrArray
 from jaxrefit.core.boxes import Box, copy_bits, overlap, slices, whole
-from jaxrefit.core.buckets import Location, PathLike
 from jaxrefit.core.errors import (
     CorruptError,
     InputError,
@@ -31,7 +30,8 @@ from jaxrefit.core.errors import (
 )
 from jaxrefit.core.group import Group
 from jaxrefit.core.progress import progress
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.reports import Table, Tabular
+from jaxrefit.files.buckets import Location, PathLike
 
 logger = logging.getLogger(__name__)
 

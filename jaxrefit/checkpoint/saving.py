@@ -19,12 +19,12 @@ from jaxrefit.checkpoint.manifest import Entry, Index, Kind, Manifest, Reference
 from jaxrefit.checkpoint.state import key_data, prng_name
 from jaxrefit.checkpoint.storage import HostArray
 from jaxrefit.core.boxes import Box, box_of, whole
-from jaxrefit.core.buckets import Location, PathLike
 from jaxrefit.core.dtypes import host_words
 from jaxrefit.core.errors import InputError, StoreError, check_flag
-from jaxrefit.core.files import resolve
 from jaxrefit.core.group import DEFAULT_TIMEOUT, Group, deserialize_error
 from jaxrefit.core.progress import progress
+from jaxrefit.files.access import resolve
+from jaxrefit.files.buckets import Location, PathLike
 
 
 def save_checkpoint(

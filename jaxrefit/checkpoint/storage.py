@@ -24,12 +24,12 @@ import numpy as np
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core import dtypes
 from jaxrefit.core.boxes import Box, host_zeros, slices
-from jaxrefit.core.buckets import BucketPath, Location
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError
-from jaxrefit.core.files import read_limited
 from jaxrefit.core.progress import progress
 from jaxrefit.core.threads import in_parallel
+from jaxrefit.files.access import read_limited
+from jaxrefit.files.buckets import BucketPath, Location
 
 INDEX_FILE = "manifest.ocdbt"
 MAX_INDEX_BYTES = 2**24

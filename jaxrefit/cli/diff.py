@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxrefit.cli import reports
 from jaxrefit.cli.reports import Outcome
-from jaxrefit.core import hf_directory
-from jaxrefit.core.files import resolve
-from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.delta.codec import encode_delta
 from jaxrefit.export.formats.model import integers_of
 from jaxrefit.export.mapping import schema_of
+from jaxrefit.files.access import resolve
+from jaxrefit.files.safetensors_io import TensorInfo
+from jaxrefit.hf import directory as hf_directory
 from jaxrefit.store.survey import layer_rows
 from jaxrefit.sync.narrowing import Narrowing
 

@@ -4,9 +4,9 @@ import argparse
 
 from jaxrefit.cli import interrupts, reports
 from jaxrefit.cli.reports import Outcome, counted
-from jaxrefit.core import hf_directory
-from jaxrefit.core.files import resolve
 from jaxrefit.export import save_version
+from jaxrefit.files.access import resolve
+from jaxrefit.hf import directory as hf_directory
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 from jaxrefit.cli import interrupts, reports
 from jaxrefit.cli.messages import print_error
 from jaxrefit.core.errors import InputError, RefitError
-from jaxrefit.core.files import local_path
+from jaxrefit.files.access import local_path
 from jaxrefit.integrations.vllm.client import PAUSE_MODES, Server, Target
+from jaxrefit.replica.host_subscriber import HostSubscriber
 from jaxrefit.store.backends import Store
 from jaxrefit.store.chain import Chain
-from jaxrefit.store.host_subscriber import HostSubscriber
 
 _POLL_SECONDS = 0.25  # Between looks at the store.
 _CHECK_SECONDS = 2.0  # Between looks at a server that is current, and may have restarted.

@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxrefit.core.tables import printable
+from jaxrefit.core.reports import printable
 
 
 def print_error(error: Exception) -> None:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from urllib.request import url2pathname
 
 from jaxrefit.cli.messages import print_error
-from jaxrefit.core.buckets import is_bucket_url
 from jaxrefit.core.errors import CorruptError, InputError, RefitError
-from jaxrefit.core.files import resolve
-from jaxrefit.core.tables import Table, Tabular, printable
+from jaxrefit.core.reports import Table, Tabular, printable
+from jaxrefit.files.access import resolve
+from jaxrefit.files.buckets import is_bucket_url
 from jaxrefit.store.survey import LayerRow
 
 SOUND, DAMAGED, WRONG_CALL = 0, 1, 2

@@ -7,7 +7,6 @@ along the last axis, low word first, so nothing needs 64-bit mode. A scalar coun
 """
 
 import functools
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -31,15 +30,6 @@ DTYPES: dict[str, np.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow.
 FLOATS = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name)
-NUMPY_ALIASES = {
-    **{str(name): np.dtype(kind).name for name, kind in np.sctypeDict.items()},
-    **{
-        order + code: name
-        for name in _NUMPY_TYPES.split()
-        for code in (DTYPES[name].char, DTYPES[name].str[1:])
-        for order in ("", "<", "=")
-    },
-}
 _NARROW_BITS = {
     **{DTYPES[name]: 4 for name in ("float4_e2m1fn", "int4", "uint4")},
     **{DTYPES[name]: 2 for name in ("int2", "uint2")},
@@ -95,14 +85,10 @@ def itemsize_bits(dtype: np.dtype) -> int:
     return _NARROW_BITS.get(dtype, 8 * dtype.itemsize)
 
 
-def parse_dtype(value: DTypeLike, aliases: Mapping[str, str] | None = None) -> np.dtype | None:
-    """The dtype that a user means by a name, a scalar type or a dtype, or None if it is unknown.
-
-    A name is one of ``DTYPES`` or of ``aliases``. An entry point that also takes NumPy's own
-    spellings, such as ``"f4"`` and ``"float"``, passes ``NUMPY_ALIASES``.
-    """
+def parse_dtype(value: DTypeLike) -> np.dtype | None:
+    """The dtype that a user means by one of ``DTYPES``, a scalar type or a dtype, or else None."""
     if isinstance(value, str):
-        return DTYPES.get((aliases or {}).get(value, value))
+        return DTYPES.get(value)
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError):

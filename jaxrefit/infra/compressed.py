@@ -25,7 +25,7 @@ from jaxrefit.arrays.weights import to_path
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path, format_path, is_quantization_state
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.reports import Table, Tabular
 from jaxrefit.infra.placement import Placement, nbytes
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from jaxrefit.arrays.weights import flatten
 from jaxrefit.core.errors import InputError, check_count, check_flag
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.progress import progress
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.reports import Table, Tabular
 from jaxrefit.infra.flops import SCOPE_PREFIX, Count, count
 from jaxrefit.infra.mirror import combine, partition
 from jaxrefit.infra.placement import nbytes

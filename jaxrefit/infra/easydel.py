@@ -18,7 +18,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxrefit.arrays.sharding import mesh_axes
-from jaxrefit.core.dtypes import NUMPY_ALIASES, parse_dtype
 from jaxrefit.core.errors import InputError, check_flag
 from jaxrefit.infra.surgery import method_names
 
@@ -77,9 +76,7 @@ def canonicalize_dtype(
             dtype = jnp.result_type(*given)
             if inexact and not jnp.issubdtype(dtype, jnp.inexact):
                 dtype = jnp.promote_types(jnp.float32, dtype)
-        # This has always taken whatever NumPy does, such as a byte order or a long double.
-        found = parse_dtype(dtype, NUMPY_ALIASES)
-        found = jnp.dtype(dtype) if found is None else found
+        found = jnp.dtype(dtype)
     except (TypeError, ValueError) as error:
         raise InputError(f"canonicalize_dtype: found no dtype to compute in. {error}") from None
     if inexact and not jnp.issubdtype(found, jnp.inexact):

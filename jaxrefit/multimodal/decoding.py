@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from jaxrefit.arrays.transfers import on_host
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, check_count
-from jaxrefit.core.files import parse_object
+from jaxrefit.files.access import parse_object
 from jaxrefit.multimodal.config import Size, VideoProcessingConfig
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxrefit.core.errors import CorruptError, InputError, check_count
-from jaxrefit.core.files import parse_object
+from jaxrefit.files.access import parse_object
 from jaxrefit.multimodal.config import (
     BICUBIC,
     BILINEAR,

@@ -33,9 +33,10 @@ def resolve_dtype(val: DTypeLike) -> np.dtype:
     (dtype(bfloat16), dtype('float32'), dtype('int8'))
     """
     if isinstance(val, str) or (type(val).__module__, type(val).__name__) == ("torch", "dtype"):
-        dtype = parse_dtype(re.sub(r"^(torch|jnp|jax\.numpy|np|numpy)\.", "", str(val)), _ALIASES)
+        name = re.sub(r"^(torch|jnp|jax\.numpy|np|numpy)\.", "", str(val))
+        dtype = parse_dtype(_ALIASES.get(name, name))
     elif val is float or val is int:
-        dtype = parse_dtype(val.__name__, _ALIASES)
+        dtype = parse_dtype(_ALIASES[val.__name__])
     else:
         dtype = parse_dtype(val) if isinstance(val, np.dtype | type) else None
     if dtype is None:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxrefit.arrays.transfers import integers, on_host
 from jaxrefit.core.errors import InputError
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.reports import Table, Tabular
 from jaxrefit.routing.routes import check_shape, checked_mask, fed_tokens, is_fallback
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxrefit.core.tables import Table, Tabular, printable
+from jaxrefit.core.reports import Table, Tabular, printable
 from jaxrefit.routing.records import (
     BACKWARD,
     FETCH_STAGE_OF,

@@ -24,9 +24,9 @@ import obstore
 from obstore import exceptions
 from obstore.store import AzureStore, GCSStore, LocalStore, MemoryStore, S3Store, from_url
 
-from jaxrefit.core import files
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
 from jaxrefit.core.threads import Job, in_parallel
+from jaxrefit.files import access
 
 T = TypeVar("T")
 Buffer = bytes | memoryview
@@ -154,7 +154,7 @@ class DirectoryBackend(Backend):
 
     def flush(self, key: str) -> None:
         for folder in (self._file(key).parent, self._path):
-            files.flush(folder)
+            access.flush(folder)
 
     def read(self, key: str, check_size: Callable[[int], None]) -> Buffer:
         with self._file(key).open("rb", buffering=0) as file:

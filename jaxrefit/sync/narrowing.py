@@ -13,7 +13,7 @@ from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.core.dtypes import FLOATS, itemsize_bits, parse_dtype
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path
-from jaxrefit.core.scales import find_scales
+from jaxrefit.hf.scales import find_scales
 
 ServedDTypes = DTypeLike | Mapping[str, DTypeLike | None] | None
 

@@ -22,18 +22,18 @@ from jaxrefit.arrays.shares import (
 )
 from jaxrefit.core.errors import CorruptError, InputError, StoreError, check_choice, check_count
 from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
+from jaxrefit.core.reports import Table, Tabular
 from jaxrefit.core.schema import Schema
-from jaxrefit.core.tables import Table, Tabular
 from jaxrefit.core.threads import Job, Worker
 from jaxrefit.delta.baseline import BASELINES, Baseline, warm_up
 from jaxrefit.delta.encoder import Delta
 from jaxrefit.infra.lora.scales import lora_scales
 from jaxrefit.store.backends import Store, StoreLocation
 from jaxrefit.store.chain import Chain
-from jaxrefit.store.follower import seconds_to_wait
 from jaxrefit.store.parts import Upload
 from jaxrefit.store.records import MANIFEST_CODEC, Manifest, Parts, check_metadata, total_size
 from jaxrefit.store.relay import Relay, Served
+from jaxrefit.store.watching import seconds_to_wait
 from jaxrefit.store.writer import ChainWriter
 from jaxrefit.sync.exporter import Exporter
 from jaxrefit.wire.codecs import SPARSE_CODECS

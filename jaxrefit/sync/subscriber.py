@@ -14,8 +14,8 @@ from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
 from jaxrefit.core.threads import deferring_interrupts
 from jaxrefit.delta.receiver import Receiver, add_class_counts, warm_up
 from jaxrefit.infra.lora.scales import check_lora_scales
+from jaxrefit.replica.follower import Follower
 from jaxrefit.store.backends import StoreLocation
-from jaxrefit.store.follower import Follower
 from jaxrefit.store.records import Manifest
 from jaxrefit.sync.transform import ServerTransform
 from jaxrefit.wire.tiles import Tile

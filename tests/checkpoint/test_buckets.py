@@ -11,7 +11,7 @@ import jaxrefit as jr
 from jaxrefit.checkpoint import HFTensor, list_hf, load_hf, save_hf
 from jaxrefit.cli import main
 from jaxrefit.core.errors import CorruptError
-from jaxrefit.core.files import resolve
+from jaxrefit.files.access import resolve
 from tests.buckets import bucket, bucket_root  # noqa: F401
 from tests.checkpoint.states import assert_same_state, files_of, names_in
 from tests.checkpoint.test_faults import GOLDEN, golden_state, python

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jaxrefit as jr
-from jaxrefit.core.files import resolve
+from jaxrefit.files.access import resolve
 from tests.buckets import gcs_bucket, s3_bucket
 from tests.checkpoint.states import names_in
 from tests.checkpoint.two_processes import weights

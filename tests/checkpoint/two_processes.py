@@ -16,7 +16,7 @@ import jaxrefit as jr
 from jaxrefit.checkpoint import ShardedObject, ShardedTensor, ShardedTensorFactory, storage
 from jaxrefit.core.dtypes import DTYPES
 from jaxrefit.core.errors import PeerError
-from jaxrefit.core.files import resolve
+from jaxrefit.files.access import resolve
 from tests.support import abstract, assert_same_bits, noise, sharding
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from IPython.core.formatters import DisplayFormatter
 
-from jaxrefit.core.tables import Table, Tabular
+from jaxrefit.core.reports import Table, Tabular
 
 
 @dataclasses.dataclass(frozen=True)

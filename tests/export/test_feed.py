@@ -14,7 +14,7 @@ import zstandard
 
 import jaxrefit as jr
 from jaxrefit import export as ex
-from jaxrefit.core import safetensors_io
+from jaxrefit.files import safetensors_io
 from tests.export import servers
 from tests.support import BF16, count_changed, noise, on_device, sharding, step
 

@@ -58,7 +58,8 @@ def test_an_idle_server_polls_ever_less_often(monkeypatch):
         pauses.append(seconds)
         now[0] += seconds
 
-    monkeypatch.setattr("jaxrefit.store.follower.time", FakeTime(lambda: now[0], sleep))
+    for module in ("replica.follower", "store.watching"):
+        monkeypatch.setattr(f"jaxrefit.{module}.time", FakeTime(lambda: now[0], sleep))
     sub.pull(STATES[0])
     assert sub.wait(timeout=30) is None
     assert pauses[0] < 0.01 and pauses[:-1] == sorted(pauses[:-1])
@@ -70,7 +71,8 @@ def test_an_idle_server_polls_ever_less_often(monkeypatch):
 def test_a_loop_that_calls_ready_all_the_time_polls_no_more_often(monkeypatch):
     pub = published(url := MemoryStore(), 1)
     sub, now = jr.Subscriber(url), [time.monotonic()]
-    monkeypatch.setattr("jaxrefit.store.follower.time", FakeTime(lambda: now[0], None))
+    for module in ("replica.follower", "store.watching"):
+        monkeypatch.setattr(f"jaxrefit.{module}.time", FakeTime(lambda: now[0], None))
     sub.pull(STATES[0])
 
     def serve_a_batch():

@@ -13,8 +13,8 @@ from datetime import timedelta
 import pytest
 
 import jaxrefit as jr
+from jaxrefit.replica.fetcher import Fetcher
 from jaxrefit.store.backends import DirectoryBackend
-from jaxrefit.store.fetcher import Fetcher
 from tests.support import abstract, assert_same_bits, noise, on_device, step
 from tests.sync.stores import (
     STATES,
@@ -222,7 +222,7 @@ def test_an_interrupted_publish_that_did_commit_is_not_built_upon(tmp_path):
 
 @pytest.mark.parametrize("stalled", ["", "/parts/"], ids=["listing", "download"])
 def test_serving_goes_on_while_the_store_stalls(s3, monkeypatch, stalled):
-    monkeypatch.setattr("jaxrefit.store.follower._GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("jaxrefit.store.watching.GRACE_SECONDS", 0.05)
     pub = published(s3.url(), 1, storage_options=s3.options)
     sub = jr.Subscriber(s3.url(), storage_options=s3.options)
     held = sub.pull(abstract(STATES[0]))

@@ -105,7 +105,7 @@ def test_the_fleet_benchmark_counts_the_requests_of_both_kinds_of_fleet(capsys):
 
 @needs_server
 def test_a_blocked_subscriber_is_woken_by_the_announcement(ends, client, monkeypatch):
-    monkeypatch.setattr("jaxrefit.store.follower._LONGEST_BLOCK", 1000)
+    monkeypatch.setattr("jaxrefit.store.watching._LONGEST_BLOCK", 1000)
     pub, sub = ends.start()
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(sub.wait, 100)

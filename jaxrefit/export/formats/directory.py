@@ -11,10 +11,10 @@ from typing import Literal
 import msgspec
 
 from jaxrefit.core.errors import CorruptError, InputError, MismatchError, SupersededError
-from jaxrefit.core.files import flush, read_json, write_durably
 from jaxrefit.core.progress import progress
 from jaxrefit.export.formats.model import ServerCopy
 from jaxrefit.export.formats.servers import FORMATS, Count
+from jaxrefit.files.access import flush, read_json, write_durably
 
 _RECORD = "jaxrefit-feed.json"
 _STAGING = re.compile(r"\.staging-([0-9]+)-[0-9a-f]{32}")

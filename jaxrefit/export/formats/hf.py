@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxrefit.arrays.tree import Tree
-from jaxrefit.core import hf_directory
 from jaxrefit.core.errors import InputError, check_count, check_flag
-from jaxrefit.core.files import Location, reporting, resolve
 from jaxrefit.core.schema import Schema
-from jaxrefit.core.ties import is_head
 from jaxrefit.export.formats.model import Model, check_distinct, host_leaves
 from jaxrefit.export.mapping import Transform
 from jaxrefit.export.names import Patterns, nested
+from jaxrefit.files.access import Location, reporting, resolve
+from jaxrefit.hf import directory as hf_directory
+from jaxrefit.hf.ties import is_head
+from jaxrefit.replica.host_subscriber import HostSubscriber
 from jaxrefit.store.backends import StoreLocation
-from jaxrefit.store.host_subscriber import HostSubscriber
 from jaxrefit.sync.exporter import Exporter
 from jaxrefit.sync.narrowing import ServedDTypes
 

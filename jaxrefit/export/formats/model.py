@@ -14,13 +14,13 @@ import xxhash
 
 from jaxrefit.arrays.transfers import to_host
 from jaxrefit.arrays.tree import Tree
-from jaxrefit.core import hf_directory
 from jaxrefit.core.dtypes import host_words
 from jaxrefit.core.errors import MismatchError
-from jaxrefit.core.files import Location, read_json, resolve
 from jaxrefit.core.progress import progress
-from jaxrefit.core.ties import leaves_for_files, served_ties, tie_error
 from jaxrefit.export.names import Patterns, chosen, patterns_of
+from jaxrefit.files.access import Location, read_json, resolve
+from jaxrefit.hf import directory as hf_directory
+from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error
 
 _ADVICE = (
     "export= and dtype= can convert the weights, and frozen= names the checkpoint's tensors that "

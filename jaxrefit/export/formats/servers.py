@@ -16,11 +16,12 @@ import msgspec
 import numpy as np
 import zstandard
 
-from jaxrefit.core import hf_directory, safetensors_io
 from jaxrefit.core.errors import CorruptError
-from jaxrefit.core.files import flush, read_json, write_durably
-from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.export.formats.model import ServerCopy, checksum_of, integers_of, raw_bytes
+from jaxrefit.files import safetensors_io
+from jaxrefit.files.access import flush, read_json, write_durably
+from jaxrefit.files.safetensors_io import TensorInfo
+from jaxrefit.hf import directory as hf_directory
 from jaxrefit.wire.tiles import decompress
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]

@@ -14,7 +14,7 @@ from flax import nnx
 from jax import lax
 
 from jaxrefit.arrays.sharding import jax_holds
-from jaxrefit.core.dtypes import NUMPY_ALIASES, Shape, is_float, parse_dtype
+from jaxrefit.core.dtypes import Shape, is_float, parse_dtype
 from jaxrefit.core.errors import InputError, check_count, is_finite, shown
 from jaxrefit.infra.compressed import Weight, placement_of
 from jaxrefit.infra.layers import Layer
@@ -69,7 +69,7 @@ def check_dropout(name: str, value: Any) -> float:
 
 
 def check_dtype(value: Any) -> np.dtype:
-    dtype = parse_dtype(value, NUMPY_ALIASES)
+    dtype = parse_dtype(value)
     if dtype is None or not is_float(dtype) or dtype.itemsize < 2 or not jax_holds(dtype):
         raise InputError(f"param_dtype: expected a type such as float32, found {shown(value)}.")
     return dtype

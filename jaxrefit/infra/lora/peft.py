@@ -17,11 +17,11 @@ from jax.typing import DTypeLike
 from jaxrefit.arrays.shares import all_processes
 from jaxrefit.arrays.transfers import spans_processes
 from jaxrefit.arrays.weights import flatten
-from jaxrefit.core import safetensors_io
-from jaxrefit.core.buckets import Location
 from jaxrefit.core.errors import CorruptError, InputError, MismatchError, StoreError, check_flag
-from jaxrefit.core.files import flush, move, reporting, resolve, write_durably
 from jaxrefit.core.group import Group
+from jaxrefit.files import safetensors_io
+from jaxrefit.files.access import flush, move, reporting, resolve, write_durably
+from jaxrefit.files.buckets import Location
 from jaxrefit.infra.forward import attach
 from jaxrefit.infra.layers import (
     Layer,

@@ -12,10 +12,10 @@ import jax
 import msgspec
 import numpy as np
 
-from jaxrefit.core.buckets import Location
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError, MismatchError, StoreError, check_flag
-from jaxrefit.core.files import parse_object, read_limited
+from jaxrefit.files.access import parse_object, read_limited
+from jaxrefit.files.buckets import Location
 from jaxrefit.infra.layers import Layer
 from jaxrefit.infra.lora import algebra
 from jaxrefit.infra.lora.adapter import (

@@ -24,12 +24,12 @@ from vllm.v1.worker.worker_base import WorkerBase
 from jaxrefit.core.dtypes import DTYPES, is_float
 from jaxrefit.core.errors import InputError, MismatchError, RefitError, check_count
 from jaxrefit.core.gathering import AllGather
-from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.threads import Job
-from jaxrefit.core.ties import leaves_for_files, served_ties, tie_error, twins_of
+from jaxrefit.files.safetensors_io import TensorInfo
+from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error, twins_of
 from jaxrefit.integrations.vllm.loader import ModelLoader, Part
-from jaxrefit.store.host_subscriber import HostSubscriber, Index
+from jaxrefit.replica.host_subscriber import HostSubscriber, Index
 from jaxrefit.store.records import Manifest
 from jaxrefit.wire.partition import Buffer
 

@@ -20,8 +20,8 @@ from jaxrefit.core.errors import (
 )
 from jaxrefit.core.gathering import AllGather, GatheringGroup
 from jaxrefit.core.schema import Schema
+from jaxrefit.replica.follower import Follower
 from jaxrefit.store.backends import StoreLocation
-from jaxrefit.store.follower import Follower
 from jaxrefit.store.parts import Needs
 from jaxrefit.store.records import Manifest, check_allocatable
 from jaxrefit.wire.host import HostWeights

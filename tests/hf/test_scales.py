@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxrefit.core.scales import find_scales
+from jaxrefit.hf.scales import find_scales
 
 FP8 = ml_dtypes.float8_e4m3fn
 ORDINARY = ["norm.scale", "logit_scale", "a.layer_scale", "a.p.bias", "b.q_scale", "b.input_scale"]

@@ -10,9 +10,10 @@ import safetensors
 import safetensors.numpy
 
 import jaxrefit as jr
-from jaxrefit.core import files as staging
-from jaxrefit.core import hf_directory, safetensors_io
 from jaxrefit.core.dtypes import DTYPES
+from jaxrefit.files import access as staging
+from jaxrefit.files import safetensors_io
+from jaxrefit.hf import directory as hf_directory
 from tests.support import assert_same_bits, noise
 
 CODES = {

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxrefit.core.ties import served_ties, tied_heads
+from jaxrefit.hf.ties import served_ties, tied_heads
 
 HEAD, EMBED = "lm_head.weight", "model.embed_tokens.weight"
 BOTH = [HEAD, EMBED]

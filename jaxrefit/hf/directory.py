@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxrefit.core import safetensors_io
 from jaxrefit.core.boxes import Box
-from jaxrefit.core.buckets import BucketPath, Location, PathLike
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError, check_count
-from jaxrefit.core.files import (
+from jaxrefit.core.progress import progress
+from jaxrefit.files import safetensors_io
+from jaxrefit.files.access import (
     Staging,
     clear_if_abandoned,
     flush,
@@ -24,8 +24,8 @@ from jaxrefit.core.files import (
     reporting,
     write_durably,
 )
-from jaxrefit.core.progress import progress
-from jaxrefit.core.safetensors_io import TensorInfo
+from jaxrefit.files.buckets import BucketPath, Location, PathLike
+from jaxrefit.files.safetensors_io import TensorInfo
 
 SINGLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 MAX_SHARD_BYTES = 5 * 10**9

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from jaxrefit.core.errors import MismatchError
-from jaxrefit.core.safetensors_io import TensorInfo
 from jaxrefit.core.schema import LeafInfo, Schema
+from jaxrefit.files.safetensors_io import TensorInfo
 
 HEAD = "lm_head.weight"
 

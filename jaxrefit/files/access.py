@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from jaxrefit.core.buckets import BucketPath, Location, PathLike, is_bucket_url, open_bucket
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError
+from jaxrefit.files.buckets import BucketPath, Location, PathLike, is_bucket_url, open_bucket
 
 MAX_JSON_BYTES = 2**28
 _LOCK = "lock"

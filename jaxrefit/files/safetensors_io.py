@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxrefit.core.boxes import Box, slices
-from jaxrefit.core.buckets import BucketPath, PathLike
 from jaxrefit.core.dtypes import DTYPES, Shape, host_words
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
-from jaxrefit.core.files import parse_object
+from jaxrefit.files.access import parse_object
+from jaxrefit.files.buckets import BucketPath, PathLike
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library refuses more.
 _METADATA = "__metadata__"

@@ -1,0 +1,1 @@
+"""What Hugging Face model directories hold, and how. Nothing here imports JAX."""
