@@ -128,7 +128,7 @@ test-sglang-jax:
 	.venv-sglang-jax/bin/pytest tests/integrations/sglang_jax $(ARGS)
 
 # What HostSubscriber, the vLLM backend and `jaxrefit follow` need. docs/vllm.md has the same list.
-WITHOUT_JAX := ml_dtypes msgspec numpy obstore rich tqdm xxhash zstandard
+WITHOUT_JAX := ml_dtypes msgspec numba numpy obstore rich tqdm xxhash zstandard
 VLLM_RIG := tests/integrations/vllm/rig
 
 # PyPI's vLLM is built for CUDA. The rig leaves out its GPU packages, and supplies CPU kernels.

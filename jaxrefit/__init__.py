@@ -58,10 +58,11 @@ if typing.TYPE_CHECKING:
         storage_report,
         trace,
     )
-    from jaxrefit.replica.follower import PullReport
     from jaxrefit.replica.host_subscriber import HostSubscriber
+    from jaxrefit.replica.report import PullReport
     from jaxrefit.sync.copying import copy_weights
-    from jaxrefit.sync.publisher import Publisher, PublishReport
+    from jaxrefit.sync.publisher import Publisher
+    from jaxrefit.sync.report import PublishReport
     from jaxrefit.sync.subscriber import Subscriber
 
 __version__ = "0.1.0"
@@ -136,8 +137,8 @@ _PACKAGES = ("checkpoint", "delta", "export", "multimodal", "routing")
 _MODULES = {  # Every other name is from `infra`.
     **{name: "core.errors" for name in __all__ if name.endswith("Error")},
     "Checkpointer": "checkpoint",
-    "PublishReport": "sync.publisher",
-    "PullReport": "replica.follower",
+    "PublishReport": "sync.report",
+    "PullReport": "replica.report",
     "Publisher": "sync.publisher",
     "HostSubscriber": "replica.host_subscriber",
     "Subscriber": "sync.subscriber",

@@ -9,6 +9,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxrefit.wire import container, fast, index
+
 BF16 = np.dtype(jnp.bfloat16)
 
 
@@ -54,8 +56,26 @@ def trained(shape, scale=0.02, rate=1e-6, seed=0):
 
 def always_ranked(monkeypatch):
     """Leaves that are small enough for a quick test would otherwise go as ``fast`` tiles."""
-    monkeypatch.setattr("jaxrefit.wire.compact._cost", lambda tiles: tiles[0].codec == "fast")
-    monkeypatch.setattr("jaxrefit.wire.compact.classes._BITS_FOR_A_CLASS", -1000)
+    monkeypatch.setattr(
+        "jaxrefit.wire.compact.encoding._cost", lambda tiles: tiles[0].codec == "fast"
+    )
+    monkeypatch.setattr("jaxrefit.wire.compact.encoding._BITS_FOR_A_CLASS", -1000)
+
+
+def fast_tile(region, positions, diffs):
+    (tile,) = fast.encode(fast.Changes.of_one_tile(region, np.array(positions, np.int64), diffs))
+    return tile
+
+
+def tiles_in(data):
+    """The tiles of what ``encode_delta`` returned."""
+    file = container.read("delta", data, "The delta")
+    return index.read_tiles(file, index.schema_from_json(file.index["leaves"]))
+
+
+def with_tiles(data, tiles):
+    """The same delta, with other tiles."""
+    return index.write_tiles("delta", container.read("delta", data, "").index, tiles)
 
 
 def history(length, density=0.01):

@@ -227,7 +227,7 @@ def test_retention_may_overtake_verify(tmp_path, call, monkeypatch):
         publisher.publish(STATES[3])
         yield from manifests
 
-    monkeypatch.setattr("jaxrefit.sync.audit.progress", overtaken)
+    monkeypatch.setattr("jaxrefit.replica.audit.progress", overtaken)
     assert call("verify", tmp_path)["problems"] == []
 
 

@@ -79,3 +79,14 @@ def default_memory_layout(device: Any, shape: tuple[int, ...], dtype: np.dtype) 
         return Layout.from_pjrt_layout(device.client.get_default_layout(dtype, shape, device))
     except jax.errors.JaxRuntimeError:
         return None
+
+
+def is_row_major(array: jax.Array) -> bool:
+    """Whether the shards of an array on CPU lie in memory as NumPy's would by default."""
+    return _is_row_major(array._pjrt_layout)  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=256)  # The public `Array.format` does this anew for every array.
+def _is_row_major(pjrt_layout: Any) -> bool:
+    layout = Layout.from_pjrt_layout(pjrt_layout)
+    return not layout.tiling and list(layout.major_to_minor) == sorted(layout.major_to_minor)

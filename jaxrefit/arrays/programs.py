@@ -76,13 +76,20 @@ class Program:
             self.jitted.lower(leaves, tables).compile()
 
 
-def fetch_shards(arrays: Sequence[jax.Array], spec: ShardedSpec) -> list[list[np.ndarray]]:
-    """Each shard of some arrays on the devices of ``spec``, on the host. On CPU those are views."""
+def shard_arrays(array: jax.Array, spec: ShardedSpec) -> list[jax.Array]:
+    """Each shard of an array on the devices of ``spec``, as an array on one device."""
     if spec.shards == 1:
-        shards = [[array.addressable_data(0)] for array in arrays]
-    else:
-        by_device = ({x.device: x.data for x in array.addressable_shards} for array in arrays)
-        shards = [[held[device] for device in spec.shard_devices] for held in by_device]
+        return [array.addressable_data(0)]
+    by_device = {shard.device: shard.data for shard in array.addressable_shards}
+    return [by_device[device] for device in spec.shard_devices]
+
+
+def fetch_shards(arrays: Sequence[jax.Array], spec: ShardedSpec) -> list[list[np.ndarray]]:
+    """``shard_arrays`` of some arrays, on the host and in any order in memory.
+
+    On CPU those are views.
+    """
+    shards = [shard_arrays(array, spec) for array in arrays]
     if spec.home.platform != "cpu" or spec.memory_layout or itemsize_bits(spec.dtype) < 8:
         return jax.device_get([[new_handle(x) for x in held] for held in shards])
     return [[np.asarray(x) for x in held] for held in shards]

@@ -55,6 +55,17 @@ class ShardedSpec:
     window: Window | None = None
     memory_layout: Layout | None = None
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:  # A tree of many leaves asks for it once for each.
+        return hash((self.shape, self.dtype, self.sharding, self.on_host, self.window))
+
+    @functools.cached_property
+    def words_per_element(self) -> int:
+        return dtypes.words_per_element(self.dtype)
+
     @functools.cached_property
     def word_dtype(self) -> np.dtype:
         return dtypes.word_dtype(self.dtype)
@@ -107,6 +118,11 @@ class ShardedSpec:
         return np.array(self.window.origins) if self.window else self.starts
 
     @functools.cached_property
+    def factors(self) -> tuple[int, ...]:
+        """How many times each shard counts towards the digest."""
+        return self.window.factors if self.window else (1,) * self.shards
+
+    @functools.cached_property
     def spans(self) -> bool:
         """Whether another process holds some of the array."""
         return self.sharding is not None and not self.sharding.is_fully_addressable
@@ -117,7 +133,7 @@ class ShardedSpec:
         devices = self.sharding.addressable_devices if self.sharding else jax.local_devices()[:1]
         return min(devices, key=lambda device: device.id)
 
-    @property
+    @functools.cached_property
     def shards(self) -> int:
         return len(self.starts)
 
@@ -149,20 +165,8 @@ class ShardedSpec:
             return self.sharding
         return Format(self.memory_layout, self.sharding)
 
-    def overlaps(self, start: Shape, shape: Shape) -> list[tuple[int, Box]]:
-        """Each shard that a box of the leaf's words touches, with the box that they share."""
-        return _overlaps(self, start, shape)
-
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype, sharding=self.placement)
-
-
-@functools.lru_cache(maxsize=2**14)  # Each delta brings the same boxes again.
-def _overlaps(spec: ShardedSpec, start: Shape, shape: Shape) -> list[tuple[int, Box]]:
-    low = np.maximum(spec.origins, start)
-    high = np.minimum(spec.origins + spec.shard_shape, np.add(start, shape))
-    touched = np.flatnonzero((low < high).all(axis=1)).tolist()
-    return [(n, tuple(map(range, low[n].tolist(), high[n].tolist()))) for n in touched]
 
 
 def with_memory_layout(spec: ShardedSpec, leaf: Any) -> ShardedSpec:

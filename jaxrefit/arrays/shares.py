@@ -21,12 +21,12 @@ from jaxrefit.arrays.programs import own_context
 from jaxrefit.arrays.sharding import ShardedSpec, Window
 from jaxrefit.arrays.tree import Tree
 from jaxrefit.arrays.weights import flatten
+from jaxrefit.core.boxes import Box, box_at, whole
 from jaxrefit.core.dtypes import Shape, words_per_element
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
 from jaxrefit.core.paths import format_path
-
-PLACEMENT = "The fingerprint of the weights' paths, shapes, dtypes and shardings"
+from jaxrefit.wire.layout import replica_factor
 
 
 class _Shard(NamedTuple):
@@ -82,16 +82,15 @@ def rejoin(leaf: Any, spec: ShardedSpec) -> Any:
     return _restack(leaf, spec) if spec.spans and spec.nbytes else leaf
 
 
-@functools.lru_cache(maxsize=1024)
-def holders_of(
-    spec: ShardedSpec, processes: tuple[int, ...]
-) -> tuple[np.ndarray, list[tuple[int, ...]]]:
-    """A grid of equal cells of a leaf, each with the number of its holders, and those holders."""
+def holdings_of(spec: ShardedSpec, processes: tuple[int, ...]) -> list[tuple[int, Box]]:
+    """Each box of a leaf's words that a process holds, after the number of that process."""
     if not spec.spans:
-        return np.zeros((1,) * len(spec.word_shape), int), [processes]
-    sets = sorted({shard.processes for shard in _shards(spec)})
-    numbers = [sets.index(shard.processes) for shard in _shards(spec)]
-    return np.reshape(numbers, spec.grid), sets
+        return [(process, whole(spec.word_shape)) for process in processes]
+    holdings = []
+    for shard in _shards(spec):
+        box = box_at(shard.origin, spec.shard_shape)
+        holdings += [(process, box) for process in shard.processes]
+    return holdings
 
 
 def _view(leaf: Any, whole: ShardedSpec, share: ShardedSpec) -> Any:
@@ -149,13 +148,8 @@ def _held(spec: ShardedSpec, processes: tuple[int, ...]) -> ShardedSpec:
 
 
 def _factor(holders: tuple[int, ...]) -> int:
-    """How often this process counts a shard that all ``holders`` have.
-
-    The factors add up to 1, and no proper subset of them to 0 or 1. So the total is that of one
-    copy if the copies are equal, and otherwise is no copy's.
-    """
-    rank = holders.index(jax.process_index())
-    return 2 * len(holders) - 1 if rank == 0 else 2**32 - 2
+    """How often this process counts a shard that all ``holders`` have."""
+    return replica_factor(holders.index(jax.process_index()), len(holders))
 
 
 @functools.lru_cache(maxsize=16)

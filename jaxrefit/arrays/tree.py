@@ -4,18 +4,17 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxrefit.arrays.programs import fetch_shards, words_program
+from jaxrefit.arrays.host_views import LeafShards, Located, host_shards, locate
 from jaxrefit.arrays.sharding import Array, ShardedSpec, concrete_spec, spec_of
 from jaxrefit.arrays.transfers import to_device
 from jaxrefit.arrays.weights import Flat
-from jaxrefit.core.dtypes import host_words
 from jaxrefit.core.errors import MismatchError
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.schema import LeafInfo, Schema
@@ -28,28 +27,37 @@ _MAX_LEAVES, _MAX_LEAVES_OF_MANY = 32, 80
 _BUNDLE_BYTES = 2**28
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """Leaves of one spec that go through a program together.
 
-    ``budget`` is the scratch memory, in bytes, that the program should stay within.
+    Attributes:
+        indices: Those of the leaves in the tree.
+        budget: The scratch memory, in bytes, that the program should stay within.
+        first_shard: A tree's shards are numbered batch after batch, and leaf after leaf.
     """
 
     spec: ShardedSpec
     indices: tuple[int, ...]
     budget: int
+    first_shard: int = 0
 
     @property
     def nbytes(self) -> int:
         return self.spec.nbytes * len(self.indices)
 
-    def pick(self, items: Sequence[T]) -> list[T]:
-        return [items[i] for i in self.indices]
+    @functools.cached_property
+    def shards(self) -> slice:
+        """The numbers of its shards."""
+        return slice(self.first_shard, self.first_shard + len(self.indices) * self.spec.shards)
+
+    def pick(self, by_leaf: Sequence[T] | Mapping[int, T] | np.ndarray) -> list[T]:
+        return [by_leaf[i] for i in self.indices]
 
 
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """Consecutive batches of one spec, whose changes share tiles. Its leaves are its *rows*.
+    """Consecutive batches of one spec, whose changes share tiles.
 
     A tile for each batch would spend much of a sparse delta on Huffman tables and on the index.
     """
@@ -64,27 +72,18 @@ class Bundle:
     def budget(self) -> int:
         return self.batches[0].budget
 
-    @functools.cached_property
-    def indices(self) -> tuple[int, ...]:
-        """The index in the tree of each row."""
-        return tuple(index for batch in self.batches for index in batch.indices)
-
-    @functools.cached_property
-    def rows(self) -> dict[int, int]:
-        """The row of each index."""
-        return {index: row for row, index in enumerate(self.indices)}
+    @property
+    def shards(self) -> slice:
+        return slice(self.batches[0].shards.start, self.batches[-1].shards.stop)
 
     @property
-    def first_rows(self) -> list[int]:
-        """The row at which each batch begins."""
-        return [self.rows[batch.indices[0]] for batch in self.batches]
+    def words(self) -> int:
+        return len(self.indices) * self.spec.shards * self.spec.shard_size
 
-
-def host_shards(arrays: Sequence[jax.Array], spec: ShardedSpec) -> list[list[np.ndarray]]:
-    """The words of each shard of some leaves, or of their words. On CPU those are views."""
-    with jax.transfer_guard("allow"):
-        shards = fetch_shards(arrays, spec)
-    return [[host_words(x).reshape(spec.shard_shape) for x in leaf] for leaf in shards]
+    @functools.cached_property
+    def indices(self) -> tuple[int, ...]:
+        """Those of the leaves in the tree."""
+        return tuple(index for batch in self.batches for index in batch.indices)
 
 
 def scratch_bytes(specs: Sequence[ShardedSpec]) -> int:
@@ -102,12 +101,13 @@ def make_batches(specs: Sequence[ShardedSpec]) -> list[Batch]:
         if spec.nbytes:
             groups[spec].append(index)
     budget = scratch_bytes(specs)
-    batches = []
+    batches: list[Batch] = []
     for spec, indices in groups.items():
         most = min(max(len(indices) // 100, _MAX_LEAVES), _MAX_LEAVES_OF_MANY)
         size = _batch_size(len(indices), min(max(2 * budget // spec.nbytes, 1), most))
         for start in range(0, len(indices), size):
-            batches.append(Batch(spec, tuple(indices[start : start + size]), budget))
+            first_shard = batches[-1].shards.stop if batches else 0
+            batches.append(Batch(spec, tuple(indices[start : start + size]), budget, first_shard))
     return batches
 
 
@@ -117,6 +117,31 @@ def _batch_size(count: int, limit: int) -> int:
         if count % size == 0:
             return size
     return math.ceil(count / math.ceil(count / limit))
+
+
+class Structure:
+    """What follows from a tree's paths and specs. Trees that are alike share one.
+
+    Attributes:
+        kinds_of_batch: One batch of each spec and size. Those that are alike share their programs.
+    """
+
+    def __init__(self, paths: tuple[tuple[Path, ...], ...], specs: tuple[ShardedSpec, ...]) -> None:
+        pairs = zip(paths, specs, strict=True)
+        self.schema = Schema(tuple(LeafInfo(names, x.leaf_shape, x.dtype) for names, x in pairs))
+        self.nbytes = sum(spec.nbytes for spec in specs)
+        self.scratch_bytes = scratch_bytes(specs)
+        self.batches = make_batches(specs)
+        kinds = {(batch.spec, len(batch.indices)): batch for batch in self.batches}
+        self.kinds_of_batch = list(kinds.values())
+        self.bundles: list[Bundle] = []
+        for _, alike in itertools.groupby(self.batches, lambda batch: batch.spec):
+            batches = tuple(alike)
+            step = max(_BUNDLE_BYTES // batches[0].nbytes, 1)
+            self.bundles += [Bundle(batches[n : n + step]) for n in range(0, len(batches), step)]
+
+
+_shared_structure = functools.lru_cache(maxsize=16)(Structure)
 
 
 @dataclass(frozen=True)
@@ -137,41 +162,46 @@ class Tree:
         specs = [describe(leaf, paths[0], may_span=may_span) for leaf, paths in pairs]
         return Tree(flat.paths, specs, flat.leaves)
 
+    @staticmethod
+    def of_leaf(name: str, leaf: Array) -> "Tree":
+        return Tree([((name,),)], [concrete_spec(leaf, (name,))], [leaf])
+
+    def with_leaves(self, leaves: Any) -> "Tree":
+        """A plain tree with these paths and specs. ``leaves`` gives each leaf by its index."""
+        tree = Tree(self.paths, self.specs, leaves)
+        vars(tree)["structure"] = self.structure
+        return tree
+
+    def without_leaves(self) -> "Tree":
+        return self.with_leaves(())
+
     @functools.cached_property
+    def structure(self) -> Structure:
+        return _shared_structure(tuple(self.paths), tuple(self.specs))
+
+    @property
     def schema(self) -> Schema:
-        pairs = zip(self.paths, self.specs, strict=True)
-        return Schema(tuple(LeafInfo(names, x.leaf_shape, x.dtype) for names, x in pairs))
+        return self.structure.schema
 
-    @functools.cached_property
+    @property
     def batches(self) -> list[Batch]:
-        return make_batches(self.specs)
+        return self.structure.batches
 
-    @functools.cached_property
+    @property
     def kinds_of_batch(self) -> list[Batch]:
-        """One batch of each spec and size. Those that are alike share their programs."""
-        return list({(batch.spec, len(batch.indices)): batch for batch in self.batches}.values())
+        return self.structure.kinds_of_batch
 
-    @functools.cached_property
+    @property
     def bundles(self) -> list[Bundle]:
-        bundles: list[Bundle] = []
-        for _, alike in itertools.groupby(self.batches, lambda batch: batch.spec):
-            batches = tuple(alike)
-            step = max(_BUNDLE_BYTES // batches[0].nbytes, 1)
-            bundles += [Bundle(batches[n : n + step]) for n in range(0, len(batches), step)]
-        return bundles
+        return self.structure.bundles
 
-    @functools.cached_property
-    def bundle_of(self) -> dict[int, Bundle]:
-        """The bundle of each leaf that has elements."""
-        return {index: bundle for bundle in self.bundles for index in bundle.indices}
-
-    @functools.cached_property
+    @property
     def nbytes(self) -> int:
-        return sum(spec.nbytes for spec in self.specs)
+        return self.structure.nbytes
 
-    @functools.cached_property
+    @property
     def scratch_bytes(self) -> int:
-        return scratch_bytes(self.specs)
+        return self.structure.scratch_bytes
 
     @property
     def is_resident(self) -> bool:
@@ -208,15 +238,10 @@ class Tree:
         """A batch's leaves, as arguments for a program."""
         return to_device(self.fetch(batch), batch.spec)
 
-    def shards(self, batch: Batch, members: Sequence[int] | None = None) -> list[list[np.ndarray]]:
+    def shards(self, batch: Batch, members: Sequence[int] | None = None) -> list[LeafShards]:
         """The words of each shard of a batch's leaves, or of some of its members, on the host."""
-        spec, members = batch.spec, range(len(batch.indices)) if members is None else members
-        if spec.on_host:
-            leaves = self.fetch(batch)
-            with jax.transfer_guard("allow"):
-                values = [np.asarray(leaves[n]).astype(spec.dtype, copy=False) for n in members]
-            return [[host_words(leaf).reshape(spec.shard_shape)] for leaf in values]
-        arrays = self.load(batch)
-        if any(array.dtype not in (spec.dtype, spec.word_dtype) for array in arrays):
-            arrays = words_program(spec)(arrays)
-        return host_shards([arrays[n] for n in members], spec)
+        return host_shards(self.fetch(batch), batch.spec, members)
+
+    def locate(self, batch: Batch, *, keeps_masters: bool = False) -> Located:
+        """``shards``, by address."""
+        return locate(self.fetch(batch), batch.spec, keeps_masters=keeps_masters)

@@ -6,8 +6,8 @@ from jaxrefit.checkpoint import verify_checkpoint
 from jaxrefit.cli import reports
 from jaxrefit.cli.reports import Outcome, counted
 from jaxrefit.core.errors import CorruptError
+from jaxrefit.replica.audit import audit
 from jaxrefit.store.survey import History
-from jaxrefit.sync.audit import audit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,10 @@ import numpy as np
 from jaxrefit.core.dtypes import Shape, Words
 
 Box = tuple[range, ...]  # The indices that a part of an array has along each axis.
+
+# The two rows of a box in `as_array`.
+START = 0
+LENGTH = 1
 
 
 def whole(shape: Shape) -> Box:
@@ -51,8 +55,36 @@ def box_at(start: Shape, shape: Shape) -> Box:
 
 def intersects(first: Box, second: Box) -> bool:
     """Whether two boxes with steps of 1 share an index."""
+    return all(intersection(first, second))
+
+
+def intersection(first: Box, second: Box) -> Box:
+    """What two boxes with steps of 1 share. It may be empty."""
     axes = zip(first, second, strict=True)
-    return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in axes)
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in axes)
+
+
+def start_of(box: Box) -> Shape:
+    return tuple(axis.start for axis in box)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def as_array(corners: Iterable[tuple[Shape, Shape]], axes: int) -> np.ndarray:
+    """The starts and shapes of some boxes, for compiled loops: int64 ``[boxes, 2, axes]``.
+
+    A box with one axis becomes a matrix of one row. Axes beyond a box's own have the length 1.
+    """
+    rows = []
+    for start, shape in corners:
+        if len(shape) == 1:
+            start = (0, *start)
+            shape = (1, *shape)
+        spare = axes - len(shape)
+        rows.append((start + (0,) * spare, shape + (1,) * spare))
+    return np.array(rows, np.int64).reshape(-1, 2, axes)
 
 
 def boxes(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
@@ -80,7 +112,7 @@ def unravel(positions: Words, shape: Shape) -> list[Words]:
     return coordinates[::-1]
 
 
-def ravel(coordinates: Sequence[Any], shape: Shape) -> Any:
+def ravel(coordinates: Sequence[Any], shape: Sequence[Any]) -> Any:
     """The inverse of ``unravel``."""
     positions = coordinates[0]
     for axis, length in zip(coordinates[1:], shape[1:], strict=True):
@@ -102,11 +134,16 @@ def host_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
         zeros.reshape(-1).view(np.uint8).fill(0)
         return zeros
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(
-        AttributeError, OSError
-    ):  # Faults on small pages cost more than a copy.
+    # Faults on small pages cost more than a copy.
+    with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, dtype).reshape(shape)
+
+
+def address_of(array: np.ndarray) -> int:
+    """Where the items of a C-contiguous array lie. The caller keeps the array alive."""
+    assert array.flags.c_contiguous
+    return array.ctypes.data
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -30,6 +30,7 @@ DTYPES: dict[str, np.dtype] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name is slow.
 FLOATS = frozenset(dtype for name, dtype in DTYPES.items() if "float" in name)
+_WORD_DTYPES = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 _NARROW_BITS = {
     **{DTYPES[name]: 4 for name in ("float4_e2m1fn", "int4", "uint4")},
     **{DTYPES[name]: 2 for name in ("int2", "uint2")},
@@ -41,7 +42,7 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def word_dtype(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"u{min(dtype.itemsize, 4)}")
+    return _WORD_DTYPES[min(dtype.itemsize, 4)]
 
 
 def words_per_element(dtype: np.dtype) -> int:
@@ -51,12 +52,6 @@ def words_per_element(dtype: np.dtype) -> int:
 def word_shape(shape: Shape, dtype: np.dtype) -> Shape:
     *leading, last = shape or (1,)
     return (*leading, last * words_per_element(dtype))
-
-
-def exponents(words: Words, dtype: np.dtype) -> Words:
-    """The exponent fields of floats, given the last word of each."""
-    shift, width = exponent_field(dtype)
-    return (words >> shift) & (2**width - 1)
 
 
 @functools.cache

@@ -32,9 +32,9 @@ class GatheringGroup(Group):
                 f"order everywhere, found {everyone!r:.80}."
             )
         super().__init__()  # With no processes, it leaves jax.distributed's service alone.
-        self.rank = self._me = everyone.index(own)
+        self.me = everyone.index(own)
         self.processes, self.alone = tuple(range(len(everyone))), False
-        self.is_leader = self.rank == 0
+        self.is_leader = self.me == 0
 
     def begin(self) -> None:
         """The gathers keep the processes in step, so a call needs no number."""

@@ -23,6 +23,9 @@ from jaxrefit.core.errors import InputError, PeerError, RefitError, is_finite, s
 T = TypeVar("T")
 Codec = tuple[Callable[[T], Any], Callable[[Any], T]]  # To JSON values, and back.
 
+# What an error calls the value with which processes check that they hold the same weights.
+PLACEMENT = "The fingerprint of the weights' paths, shapes, dtypes and shardings"
+
 DEFAULT_TIMEOUT = 600.0
 MAX_SILENCE = 30.0  # Seconds without a heartbeat. jax.distributed ends the program after 50 to 100.
 
@@ -117,10 +120,11 @@ class Group:
         self.processes, self.alone = tuple(processes), not processes
         self._purpose, self._timeout = purpose, check_timeout(timeout)
         self.is_leader = self.alone or me == processes[0]
+        self.me = me
         self._call = self._step = self._cleared = 0
         self._scope = ""
         if processes:
-            self._client, self._me = client, me
+            self._client = client
             if client not in _heartbeats:
                 _heartbeats[client] = _Heartbeats(client, me)
             name = f"{purpose}-{xxhash.xxh3_64_hexdigest(repr(self.processes).encode())}"
@@ -191,7 +195,7 @@ class Group:
         if self.alone:
             return choose([value])
         leader, *others = self.processes
-        if self._me != leader:
+        if self.me != leader:
             self._post({"what": what, "value": value})
             try:  # The leader may first wait out the slowest process, and then has its own work.
                 deadline = time.monotonic() + 2 * self._timeout
@@ -237,7 +241,7 @@ class Group:
         """An error as JSON, for ``deserialize_error``."""
         text = str(error) if isinstance(error, RefitError) else repr(error)
         if not self.alone and not text.startswith("In process "):
-            text = f"In process {self._me}: {text}"
+            text = f"In process {self.me}: {text}"
         return [type(error).__name__, text]
 
     def _key(self, process: int) -> str:
@@ -245,7 +249,7 @@ class Group:
 
     def _post(self, message: dict[str, Any]) -> None:
         with self._errors("The coordinator of jax.distributed did not answer"):
-            self._client.key_value_set(self._key(self._me), json.dumps(message), True)
+            self._client.key_value_set(self._key(self.me), json.dumps(message), True)
 
     def _report(self, error: BaseException) -> None:
         with contextlib.suppress(PeerError):
@@ -253,7 +257,7 @@ class Group:
 
     def _wait_for(self, process: int, what: str, deadline: float, is_patient: bool) -> str:
         """The message that ``process`` posts for this step."""
-        is_leader, heartbeats = self._me == self.processes[0], _heartbeats[self._client]
+        is_leader, heartbeats = self.me == self.processes[0], _heartbeats[self._client]
         watched = self.processes[1:] if is_leader else [process]
         with self._errors(f"Process {process} did not reach the stage {what!r} in time"):
             while True:
@@ -282,7 +286,7 @@ class Group:
             raise deserialize_error(message["error"])
         if message["what"] != what:
             raise PeerError(
-                f"Process {process} is at the stage {message['what']!r}, and process {self._me} at "
+                f"Process {process} is at the stage {message['what']!r}, and process {self.me} at "
                 f"{what!r}. Make the same calls in every process, in the same order."
             )
         return message["value"]

@@ -1,13 +1,13 @@
-"""The one pool of threads that compresses, decodes and checksums.
+"""The one pool of threads that compares, packs and unpacks.
 
-zstd, xxhash and NumPy release the GIL, so this work spreads over the host's cores. A job never
+The compiled loops and zstd release the GIL, so this work spreads over the host's cores. A job never
 waits for another job, and so the pool cannot deadlock however many publishers share it.
 """
 
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -50,6 +50,39 @@ def run_all(jobs: Iterable[Callable[[], object]]) -> None:
     """``run_in_order``, for jobs whose results are not needed."""
     for _ in run_in_order(jobs):
         pass
+
+
+def run_together(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """The results of jobs, on which the caller works too. That spares it a wait for each one.
+
+    No job is still running once this has raised.
+    """
+    waiting = deque(enumerate(jobs))
+    results: dict[int, T] = {}
+
+    def work() -> None:
+        try:
+            while waiting:
+                try:
+                    number, job = waiting.popleft()
+                except IndexError:  # Another thread has just taken the last one.
+                    return
+                results[number] = job()
+        finally:
+            waiting.clear()
+
+    helpers = []
+    try:
+        for _ in range(min(THREADS, len(jobs)) - 1):
+            helpers.append(submit(work))
+        work()
+    finally:
+        waiting.clear()
+        cancel(helpers)
+    for helper in helpers:
+        if not helper.cancelled():
+            helper.result()
+    return [results[number] for number in range(len(jobs))]
 
 
 def cancel(futures: Iterable[Future[T]]) -> None:

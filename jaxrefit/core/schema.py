@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrefit.core import dtypes
 from jaxrefit.core.dtypes import DTYPE_NAMES, Shape
 from jaxrefit.core.errors import MismatchError, listed
 from jaxrefit.core.paths import Path, format_path
@@ -26,6 +27,14 @@ class LeafInfo(NamedTuple):
     shape: Shape
     dtype: np.dtype
 
+    @property
+    def word_shape(self) -> Shape:
+        return dtypes.word_shape(self.shape, self.dtype)
+
+    @property
+    def word_dtype(self) -> np.dtype:
+        return dtypes.word_dtype(self.dtype)
+
     def describe(self) -> str:
         return f"{DTYPE_NAMES[self.dtype]}{list(self.shape)}"
 
@@ -36,9 +45,17 @@ class Schema:
 
     leaves: tuple[LeafInfo, ...]
 
+    def __hash__(self) -> int:
+        return hash(self.canonical)  # Bytes remember their hash, and a tuple of leaves does not.
+
     @functools.cached_property
     def elements(self) -> int:
         return sum(math.prod(leaf.shape) for leaf in self.leaves)
+
+    @functools.cached_property
+    def words(self) -> np.ndarray:
+        """The number of words in each leaf."""
+        return np.array([math.prod(leaf.word_shape) for leaf in self.leaves], np.int64)
 
     @functools.cached_property
     def nbytes(self) -> int:

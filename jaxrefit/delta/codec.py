@@ -1,12 +1,13 @@
 """One delta between two trees, as bytes."""
 
-from jaxrefit.arrays.digest import tree_sums
 from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.arrays.tree import Tree
 from jaxrefit.arrays.weights import clone_modules, flatten
 from jaxrefit.core.errors import InputError, MismatchError, check_choice, check_flag
-from jaxrefit.delta.encoder import Diff
-from jaxrefit.delta.receiver import Receiver
+from jaxrefit.delta.diff import Diff
+from jaxrefit.delta.reading import leaf_sums
+from jaxrefit.delta.shards import ArrayShards
+from jaxrefit.replica.replica import Replica
 from jaxrefit.wire import container, index
 from jaxrefit.wire.codecs import SPARSE_CODECS
 from jaxrefit.wire.digest import combine
@@ -29,12 +30,12 @@ def encode_delta(old: PyTree, new: PyTree, *, codec: str = "fast") -> bytes:
     1.0
     """
     check_choice("codec", codec, SPARSE_CODECS)
-    before, after = Tree.of(flatten(old)), Tree.of(flatten(new))
-    before = before.aligned(after.schema, "the new weights")
-    sums = tree_sums(before)
-    base = Tree(after.paths, after.specs, before.leaves)
-    with Diff(base, sums, after, codec) as diff:
-        diff.settle(diff.counts, detach=False)
+    after = Tree.of(flatten(new))
+    before = Tree.of(flatten(old)).aligned(after.schema, "the new weights")
+    before = after.with_leaves(before.leaves)  # Reading it moves it to the new weights' devices.
+    sums = leaf_sums(before, before)
+    with Diff(before, sums, after, codec) as diff:
+        diff.settle(diff.counts, reads_in_full=True, detach=False)
         fields = {
             "base": combine(after.schema, sums),
             "digest": combine(after.schema, diff.sums),
@@ -65,18 +66,21 @@ def apply_delta(old: PyTree, data: bytes, *, donate: bool = False) -> PyTree:
         raise InputError(f"data: expected the bytes of a delta, found {type(data).__name__}.")
     file = container.read("delta", bytes(data), "The delta")
     with index.parsing("The delta"):
-        base, digest = (index.typed(file.index[key], str) for key in ("base", "digest"))
+        base = index.typed(file.index["base"], str)
+        digest = index.typed(file.index["digest"], str)
         schema = index.schema_from_json(file.index["leaves"])
         tiles = index.read_tiles(file, schema)
-    receiver = Receiver(old if donate else clone_modules(old), schema, "the delta", donate=donate)
-    if (found := receiver.digest) != base:
-        if found == digest:
-            raise MismatchError(f"These weights ({found}) already have this delta. Apply it once.")
+    shards = ArrayShards(old if donate else clone_modules(old), schema, "the delta", donate=donate)
+    replica = Replica(shards)
+    if replica.digest != base:
+        if replica.digest == digest:
+            raise MismatchError(f"These weights ({digest}) already have this delta. Apply it once.")
         raise MismatchError(
             f"The delta applies to weights with the digest {base}, but these have "
-            f"{found or 'copies of a tied leaf that differ'}. "
-            "Apply the deltas before it first, or start again from whole weights."
+            f"{replica.digest}. Apply the deltas before it first, or start again from whole "
+            "weights."
         )
-    with receiver.guard():
-        receiver.apply(tiles, digest)
-        return receiver.result()
+    with shards.guard():
+        replica.apply(tiles, digest)
+        weights, _ = shards.result()
+        return weights

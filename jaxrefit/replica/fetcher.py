@@ -1,9 +1,7 @@
 """Chooses a plan on which all processes agree and downloads it, or another one if that fails."""
 
-import contextlib
 import functools
 import logging
-import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +10,7 @@ import msgspec
 
 from jaxrefit.core.errors import RefitError
 from jaxrefit.core.group import Codec, Group, deserialize_error
+from jaxrefit.replica.report import Clock
 from jaxrefit.store.chain import Chain, FetchPlan, FetchStep, Planner
 from jaxrefit.store.parts import Download, Needs
 from jaxrefit.store.records import Manifest
@@ -24,20 +23,6 @@ _PLAN_CODEC: Codec[FetchPlan | None] = (
     msgspec.to_builtins,
     functools.partial(msgspec.convert, type=FetchPlan | None),
 )
-
-
-class Clock:
-    """Adds up the time that a pull spends in each stage."""
-
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.seconds = dict.fromkeys(("download", "apply", "finish"), 0.0)
-
-    @contextlib.contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[stage] += time.perf_counter() - started
 
 
 class Fetcher:

@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from jaxrefit.core.errors import (
     CorruptError,
@@ -19,94 +18,25 @@ from jaxrefit.core.errors import (
     check_count,
 )
 from jaxrefit.core.group import Group, deserialize_error
-from jaxrefit.core.reports import Table, Tabular
 from jaxrefit.core.threads import Job
-from jaxrefit.replica.fetcher import Clock, Fetcher, first_failure
+from jaxrefit.replica.fetcher import Fetcher, first_failure
+from jaxrefit.replica.replica import Replica
+from jaxrefit.replica.report import Clock, PullReport
+from jaxrefit.replica.shards import Shards
 from jaxrefit.store.backends import Store, StoreLocation
-from jaxrefit.store.chain import Chain, FetchPlan, FetchStep
+from jaxrefit.store.chain import Chain, FetchStep
 from jaxrefit.store.parts import Needs
 from jaxrefit.store.records import MANIFEST_CODEC, Manifest
 from jaxrefit.store.relay import Relay, Reporter
 from jaxrefit.store.watching import GRACE_SECONDS, Watcher, seconds_to_wait
-from jaxrefit.wire.tiles import Tile
 
 logger = logging.getLogger(__name__)
 
 _MOST_TARGETS = 5  # A pull tries this many heads, if retention removes each before it is fetched.
 
 
-class Replica(Protocol):
-    """Some weights, for the length of one pull. In a group, its methods are steps of the call."""
-
-    def digest(self) -> str | None:
-        """None if the weights can be no version, so that an anchor must come first."""
-
-    @property
-    def needs(self) -> Needs:
-        """What this process holds of them."""
-
-    def apply(self, tiles: Sequence[Tile], digest: str, *, anchor: bool) -> None:
-        """Checks every tile, and that they lead to ``digest``. Only then does it write them."""
-
-    def recount(self) -> None:
-        """Takes the digest from the weights themselves again, after ``apply`` has failed."""
-
-    def finish(self, digest: str) -> None:
-        """Follows the last ``apply``: a check in full if one is due, and making the result."""
-
-    def guard(self) -> AbstractContextManager[object]:
-        """Surrounds all the writes, to report a failure that comes after some of them."""
-
-
-AnyReplica = TypeVar("AnyReplica", bound=Replica)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PullReport(Tabular):
-    """What one ``pull`` did, in one process. It prints as a table.
-
-    Attributes:
-        version: The version that was reached.
-        anchor: The version whose whole weights were loaded on the way, if any were.
-        deltas: How many deltas were applied.
-        store_bytes: The bytes of parts that came from the store, a prefetch's included.
-        relay_bytes: Those that came from the relay.
-        plan_seconds: The time spent finding the version, the weights' digest and a way between.
-        download_seconds: The time spent waiting for parts. A finished prefetch costs none.
-        apply_seconds: The time spent decoding, checking and writing.
-        finish_seconds: The time spent after that, on ``verify_every`` and ``transform``.
-        seconds: How long the call took.
-    """
-
-    version: int
-    anchor: int | None
-    deltas: int
-    store_bytes: int
-    relay_bytes: int
-    plan_seconds: float
-    download_seconds: float
-    apply_seconds: float
-    finish_seconds: float
-    seconds: float
-
-    def metrics(self) -> dict[str, float]:
-        """The report as plain numbers, for a metrics logger. ``anchors`` is 0 or 1."""
-        numbers = dataclasses.asdict(self)
-        return numbers | {"anchors": int(numbers.pop("anchor") is not None)}
-
-    def _table(self) -> Table:
-        start = "" if self.anchor is None else f"anchor {self.anchor}, then "
-        stages = ("plan", "download", "apply", "finish")
-        return Table(
-            [
-                ("version", str(self.version)),
-                ("route", f"{start}{self.deltas} delta{'' if self.deltas == 1 else 's'}"),
-                ("store bytes", f"{self.store_bytes:,}"),
-                ("relay bytes", f"{self.relay_bytes:,}"),
-                *((f"{x} seconds", f"{getattr(self, f'{x}_seconds'):.3f}") for x in stages),
-                ("seconds", f"{self.seconds:.3f}"),
-            ]
-        )
+AnyShards = TypeVar("AnyShards", bound=Shards)
+Result = TypeVar("Result")
 
 
 class Follower:
@@ -116,11 +46,16 @@ class Follower:
         self,
         url: StoreLocation,
         *,
+        verify_every: int | None,
         storage_options: Mapping[str, Any] | None = None,
         relay: str | None = None,
         name: str | None = None,
         group: Group | None = None,
     ) -> None:
+        if verify_every is not None:
+            verify_every = check_count("verify_every", verify_every, 1)
+        self._verify_every = verify_every
+        self._unverified = 0  # The deltas since the weights were last read in full.
         self._chain = Chain(Store(url, storage_options))
         self._relay = None if relay is None else Relay(relay)
         self._reporter = None if name is None else Reporter(self._relay, name)
@@ -240,17 +175,28 @@ class Follower:
         return f"{type(self).__name__}({self._chain.name!r}, version={self.version})"
 
     def _pull(
-        self, version: int | None, open_replica: Callable[[Manifest], AnyReplica]
-    ) -> AnyReplica:
-        """The stages of a pull. ``open_replica`` gets the manifest of the version to reach."""
-        clock, group = Clock(), self._group
+        self,
+        version: int | None,
+        open_replica: Callable[[Manifest], AbstractContextManager[Replica[AnyShards]]],
+        make_result: Callable[[Replica[AnyShards]], Result],
+    ) -> Result:
+        """The stages of a pull.
+
+        Args:
+            open_replica: Takes the manifest of the version to reach. Its context surrounds all the
+                writes, so that it can report a failure that comes after some of them.
+            make_result: Takes the weights once they are that version.
+        """
+        clock = Clock()
+        group = self._group
 
         # 1. Take over what a prefetch has downloaded. Pulls on two threads then share nothing.
         if self._prefetch is not None:
             with clock.timing("download"):
                 futures.wait([self._prefetch[1]])
         self._prefetch = self._incoming = None
-        fetcher, self._fetcher = self._fetcher, Fetcher(self._chain, self._relay)
+        fetcher = self._fetcher
+        self._fetcher = Fetcher(self._chain, self._relay)
 
         group.begin()
         # The guard closes last, so that even a late Ctrl-C hands the written weights over.
@@ -262,8 +208,8 @@ class Follower:
                 # steps have been applied, the replica alone holds the weights, so it must stay.
                 if not steps:
                     guard.close()
-                    first, replica = target, open_replica(target)
-                    guard.enter_context(replica.guard())
+                    first = target
+                    replica = guard.enter_context(open_replica(target))
                 elif (target.schema, target.lora_scales) != (first.schema, first.lora_scales):
                     raise MismatchError(
                         f"During the pull, {self._chain.name} moved on to version "
@@ -273,14 +219,76 @@ class Follower:
 
                 # 3. Plan, download, check and write. If retention has removed the version
                 # meanwhile, the loop tries the new head.
-                if _bring_to(target, replica, fetcher, group, clock, may_move, steps):
+                if self._bring_to(target, replica, fetcher, clock, may_move, steps):
                     break
 
             # 4. Make the result, and report.
             with clock.timing("finish"):
-                replica.finish(target.digest)
+                if steps:
+                    self._verify_if_due(replica)
+                result = make_result(replica)
             self._note_pull(target, replica.needs, steps, fetcher, clock)
-        return replica
+        return result
+
+    def _bring_to(
+        self,
+        target: Manifest,
+        replica: Replica[Any],
+        fetcher: Fetcher,
+        clock: Clock,
+        may_move: bool,
+        applied: list[FetchStep],
+    ) -> bool:
+        """Extends ``applied``. It returns False if ``may_move`` and ``target`` is gone."""
+        while True:
+            plan = fetcher.fetch(
+                target, replica.digest, replica.needs, self._group, clock, may_move
+            )
+            if plan is None:
+                return False
+            with clock.timing("apply"):
+                for step in plan:
+                    if not self._apply(step, replica, fetcher):
+                        break  # Another plan must avoid that step.
+                    applied.append(step)
+                else:
+                    return True
+
+    def _apply(self, step: FetchStep, replica: Replica[Any], fetcher: Fetcher) -> bool:
+        """Applies one step, or excludes it and returns False if any process finds it wrong."""
+
+        def join(outcomes: list[Any]) -> tuple[Any, int]:
+            failures, counts = zip(*outcomes, strict=True)
+            return first_failure(list(failures)), max(counts)
+
+        if step.is_anchor:
+            logger.info("Loading the whole weights of version %d.", step.version)
+        failure = None
+        try:
+            with self._group.attempt():
+                replica.apply(fetcher.tiles(step), step.digest, is_anchor=step.is_anchor)
+                self._unverified = 0 if step.is_anchor else self._unverified + 1
+        except (CorruptError, StoreError) as error:
+            failure = self._group.describe(error)
+        outcome = (failure, self._unverified)
+        failure, self._unverified = self._group.run_on_leader("applied", outcome, join)
+        if failure is not None:
+            fetcher.exclude(step, deserialize_error(failure), name_it=True)
+            replica.recount()
+        return failure is None
+
+    def _verify_if_due(self, replica: Replica[Any]) -> None:
+        if self._verify_every is None or self._unverified < self._verify_every:
+            return
+        expected = replica.digest
+        replica.recount()
+        if replica.digest != expected:
+            raise MismatchError(
+                f"A full check found the digest {replica.digest}, and not {expected}. The weights "
+                "were written wrongly, or something else wrote to them. Pull again to load an "
+                "anchor."
+            )
+        self._unverified = 0
 
     def _note_pull(
         self, target: Manifest, needs: Needs, steps: list[FetchStep], fetcher: Fetcher, clock: Clock
@@ -372,46 +380,6 @@ class Follower:
             logger.warning("prefetch failed, so pull will try again: %s", error)
             raise
         return target.version
-
-
-def _bring_to(
-    target: Manifest,
-    replica: Replica,
-    fetcher: Fetcher,
-    group: Group,
-    clock: Clock,
-    may_move: bool,
-    applied: list[FetchStep],
-) -> bool:
-    """Extends ``applied``. It returns False if ``may_move`` and ``target`` is gone."""
-    while True:
-        plan = fetcher.fetch(target, replica.digest(), replica.needs, group, clock, may_move)
-        if plan is None:
-            return False
-        with clock.timing("apply"):
-            done = _apply(plan, fetcher, replica, group)
-        applied += done
-        if len(done) == len(plan):  # Otherwise a step proved wrong, and another plan must avoid it.
-            return True
-
-
-def _apply(plan: FetchPlan, fetcher: Fetcher, replica: Replica, group: Group) -> list[FetchStep]:
-    """Applies a plan up to the first step that any process finds wrong, and returns those steps."""
-    for done, step in enumerate(plan):
-        if step.is_anchor:
-            logger.info("Loading the whole weights of version %d.", step.version)
-        failure = None
-        try:
-            with group.attempt():
-                replica.apply(fetcher.tiles(step), step.digest, anchor=step.is_anchor)
-        except (CorruptError, StoreError) as error:
-            failure = group.describe(error)
-        failure = group.run_on_leader("applied", failure, first_failure)
-        if failure is not None:
-            fetcher.exclude(step, deserialize_error(failure), name_it=True)
-            replica.recount()
-            return list(plan[:done])
-    return list(plan)
 
 
 def _check_version(version: int | None) -> int | None:

@@ -9,24 +9,22 @@ from typing import Any
 import numpy as np
 
 from jaxrefit.core.boxes import Box, box_of, whole
-from jaxrefit.core.dtypes import Shape, host_values, words_per_element
+from jaxrefit.core.dtypes import Shape, words_per_element
 from jaxrefit.core.errors import (
     InputError,
     MismatchError,
     PartialWriteError,
-    check_count,
     one_sided,
     shown,
 )
 from jaxrefit.core.gathering import AllGather, GatheringGroup
 from jaxrefit.core.schema import Schema
 from jaxrefit.replica.follower import Follower
+from jaxrefit.replica.host import Buffer, HostShards
+from jaxrefit.replica.partition import Partition
+from jaxrefit.replica.replica import Replica
 from jaxrefit.store.backends import StoreLocation
-from jaxrefit.store.parts import Needs
 from jaxrefit.store.records import Manifest, check_allocatable
-from jaxrefit.wire.host import HostWeights
-from jaxrefit.wire.partition import Buffer, Partition
-from jaxrefit.wire.tiles import Tile
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +82,6 @@ class HostSubscriber(Follower):
         relay: str | None = None,
         name: str | None = None,
     ) -> None:
-        if verify_every is not None:
-            verify_every = check_count("verify_every", verify_every, 1)
         if isinstance(initial, str | np.ndarray) or not isinstance(initial, Iterable | None):
             raise InputError(f"initial: expected tensors by name, found {shown(initial)}.")
         if not (boxes is None or isinstance(boxes, Mapping) or callable(boxes)):
@@ -96,10 +92,17 @@ class HostSubscriber(Follower):
                 f"weights together, found {shown(all_gather)}."
             )
         group = None if all_gather is None else GatheringGroup(all_gather)
-        super().__init__(url, storage_options=storage_options, relay=relay, name=name, group=group)
-        self._rank = 0 if group is None else group.rank
-        self._initial, self._boxes, self._verify_every = initial, boxes, verify_every
-        self._replica: HostReplica | None = None
+        super().__init__(
+            url,
+            verify_every=verify_every,
+            storage_options=storage_options,
+            relay=relay,
+            name=name,
+            group=group,
+        )
+        self._initial = initial
+        self._boxes = boxes
+        self._held: _Held | None = None
         self._changed: frozenset[str] = frozenset()
 
     @property
@@ -123,48 +126,69 @@ class HostSubscriber(Follower):
         Raises:
             RefitError: The arrays are as they were, unless it is a ``PartialWriteError``.
         """
-        replica = self._pull(version, self._open)
-        changed_leaves = replica.note_returned()
-        self._changed = frozenset(x for x in replica.held if replica.leaves[x] in changed_leaves)
-        tensors: dict[str, Any] = {}
-        for name, buffers in replica.held.items():
-            arrays = [replica.view(buffer) for buffer in buffers]
-            for array in arrays:
-                array.flags.writeable = False
-            tensors[name] = arrays if name in replica.listed else arrays[0]
-        return tensors
+        return self._pull(version, self._open, self._tensors)
 
     def close(self) -> None:
         """Ends its use. The arrays that it returned stay valid."""
         super().close()
-        self._replica = self._initial = None
+        self._held = self._initial = None
 
-    def _open(self, target: Manifest) -> "HostReplica":
-        if self._replica is None or self._replica.weights.schema != target.schema:
-            self._replica = self._new_replica(target)
-        return self._replica
+    @contextlib.contextmanager
+    def _open(self, target: Manifest) -> Iterator[Replica[HostShards]]:
+        if self._held is None or self._held.shards.layout.schema != target.schema:
+            self._held = self._allocate(target)
+        held = self._held
+        replica = Replica(held.shards, self._group)
+        before = replica.digest
+        try:
+            yield replica
+        except BaseException as error:
+            is_intact = replica.digest == before and (before is None or not held.shards.is_blank)
+            if held.returned_sums is None or is_intact:
+                raise
+            self._manifest = None
+            if not isinstance(error, Exception):
+                raise
+            raise PartialWriteError(
+                f"The arrays of the last pull no longer hold its version, after this: {error}\n"
+                "Do not serve them. Pull again, perhaps an earlier version, to repair them."
+            ) from error
 
-    def _new_replica(self, target: Manifest) -> "HostReplica":
+    def _tensors(self, replica: Replica[HostShards]) -> dict[str, Any]:
+        """Ends a pull that succeeded."""
+        held = self._held
+        assert held is not None
+        self._changed = held.changed_names()
+        held.returned_sums = held.shards.sums.copy()
+        held.leaf_sums = replica.leaf_sums
+        held.shards.note_served()
+        tensors: dict[str, Any] = {}
+        for name, buffers in held.buffers.items():
+            arrays = [_read_only(buffer.values) for buffer in buffers]
+            tensors[name] = arrays if name in held.listed else arrays[0]
+        return tensors
+
+    def _allocate(self, target: Manifest) -> "_Held":
         """Works out with the other ranks who holds what, and starts from the initial tensors."""
-        schema, where = target.schema, f"version {target.version} in {self._chain.name}"
+        schema = target.schema
+        where = f"version {target.version} in {self._chain.name}"
         check_allocatable(schema, 0)
         leaves = self._leaves_by_name(schema, where)
         indices = self._indices(schema, leaves, where)
-        own = {
-            name: [_word_box(name, x, schema, leaves[name]) for x in _as_list(index)]
-            for name, index in indices.items()
-        }
-        rows = [(leaves[x], [(r.start, r.stop) for r in box]) for x in own for box in own[x]]
-        wanted = [_boxes_by_leaf(rows) for rows in self._group.run_on_leader("boxes", rows, list)]
-        weights = HostWeights(schema, Partition(schema, wanted, self._rank), self._group)
-        check_allocatable(schema, weights.nbytes)
+        frames: dict[str, list[tuple[int, Box]]] = {}
+        for name, index in indices.items():
+            leaf = leaves[name]
+            frames[name] = [(leaf, _word_box(name, x, schema, leaf)) for x in _as_list(index)]
 
-        initial, self._initial = self._initial_tensors(schema, leaves), None
+        own = [_to_json(*frame) for some in frames.values() for frame in some]
+        wanted = [_boxes_by_leaf(rows) for rows in self._group.gather("boxes", own)]
+        shards = HostShards(Partition(schema, wanted, self._group.me))
+        initial = self._initial_tensors(schema, leaves)
+        self._initial = None
         if self._group.run_on_leader("initial", initial is not None, all):
-            weights.fill(_fitting(initial or (), schema, leaves))
-        held = {x: [weights.partition.buffers[leaves[x], box] for box in own[x]] for x in own}
+            shards.fill(_fitting(initial or (), schema, leaves))
         listed = {name for name, index in indices.items() if isinstance(index, list)}
-        return HostReplica(weights, leaves, held, listed, self._verify_every, self._forget_version)
+        return _Held(shards, frames, listed)
 
     # A server's integration overrides the next three, to go by the names of its own checkpoint.
 
@@ -192,91 +216,50 @@ class HostSubscriber(Follower):
     def _initial_tensors(self, schema: Schema, leaves: dict[str, int]) -> Tensors | None:
         return self._initial
 
-    def _forget_version(self) -> None:
-        self._manifest = None
 
-
-class HostReplica:
-    """The weights of one schema, as the ``Replica`` that a pull updates.
+class _Held:
+    """The weights of one schema, under the names that a pull returns them by.
 
     Attributes:
-        leaves: The number of the leaf that each name stands for.
-        held: The buffers that were asked for under each name.
+        buffers: Those that were asked for under each name.
         listed: The names for which a list of boxes was asked.
+        returned_sums: The shards' sums after the last pull that succeeded.
+        leaf_sums: Those of the whole leaves.
     """
 
     def __init__(
-        self,
-        weights: HostWeights,
-        leaves: dict[str, int],
-        held: dict[str, list[Buffer]],
-        listed: set[str],
-        verify_every: int | None,
-        on_partial_write: Callable[[], None],
+        self, shards: HostShards, frames: dict[str, list[tuple[int, Box]]], listed: set[str]
     ) -> None:
-        self.weights, self.leaves, self.held, self.listed = weights, leaves, held, listed
-        self._verify_every, self._on_partial_write = verify_every, on_partial_write
-        self._unverified = 0
-        self._returned_sums: np.ndarray | None = None  # The blocks' sums after the last pull.
-        self.needs: Needs = None
-        if not weights.partition.is_alone:
-            blocks = enumerate(weights.partition.blocks)
-            self.needs = {leaf: frozenset(x.buffer.box for x in own) for leaf, own in blocks}
+        self.shards = shards
+        self.listed = listed
+        self.returned_sums: np.ndarray | None = None
+        self.leaf_sums = np.zeros((0, 2), np.uint32)
+        self.buffers: dict[str, list[Buffer]] = {}
+        self._names: dict[int, list[str]] = {}
+        for name, own in frames.items():
+            self.buffers[name] = [shards.buffers[frame] for frame in own]
+            for leaf in {leaf for leaf, _ in own}:
+                self._names.setdefault(leaf, []).append(name)
+        asked = {frame for own in frames.values() for frame in own}
+        self._is_asked = np.array([(x.leaf, x.frame) in asked for x in shards.layout.shards], bool)
 
-    def digest(self) -> str | None:
-        return self.weights.digest
+    def changed_names(self) -> frozenset[str]:
+        """The names whose bits differ from those that the last pull returned."""
+        if self.returned_sums is None:
+            return frozenset(self.buffers)
+        differs = (self.shards.sums != self.returned_sums).any(axis=1) & self._is_asked
+        leaves = self.shards.layout.leaves[differs].tolist()
+        return frozenset(name for leaf in leaves for name in self._names[leaf])
 
-    def apply(self, tiles: Sequence[Tile], digest: str, *, anchor: bool) -> None:
-        self.weights.apply(tiles, digest, anchor=anchor)
-        self._unverified = 0 if anchor else self._unverified + 1
 
-    def recount(self) -> None:
-        self.weights.recount()
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.setflags(write=False)
+    return view
 
-    def finish(self, digest: str) -> None:
-        if self._verify_every is None or self._unverified < self._verify_every:
-            return
-        self.weights.recount()
-        if self.weights.digest != digest:
-            raise MismatchError(
-                f"A full check of the weights found the digest {self.weights.digest} and not "
-                f"{digest}: something else wrote to them. Pull again to load an anchor."
-            )
-        self._unverified = 0
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        before = self.weights.digest
-        try:
-            yield
-        except BaseException as error:
-            if self._returned_sums is None or self.weights.digest == before:
-                raise
-            self._on_partial_write()
-            if not isinstance(error, Exception):
-                raise
-            raise PartialWriteError(
-                f"The arrays of the last pull no longer hold its version, after this: {error}\n"
-                "Do not serve them. Pull again, perhaps an earlier version, to repair them."
-            ) from error
-
-    def note_returned(self) -> set[int]:
-        """Ends a pull that succeeded, and returns the leaves that differ from the last one's."""
-        weights, before = self.weights, self._returned_sums
-        weights.is_verified, self._returned_sums = True, weights.block_sums.copy()
-        if before is None:
-            return set(self.leaves.values())
-        differs = (weights.block_sums != before).any(axis=1)
-        asked = {buffer for buffers in self.held.values() for buffer in buffers}
-        blocks = (block for own in weights.partition.blocks for block in own)
-        return {x.buffer.leaf for x in blocks if differs[x.number] and x.buffer in asked}
-
-    def view(self, buffer: Buffer) -> np.ndarray:
-        """A buffer in its leaf's dtype."""
-        leaf = self.weights.schema.leaves[buffer.leaf]
-        *leading, columns = buffer.shape
-        shape = (*leading, columns // words_per_element(leaf.dtype)) if leaf.shape else ()
-        return host_values(buffer.words, shape, leaf.dtype)
+def _to_json(leaf: int, box: Box) -> tuple[int, list[tuple[int, int]]]:
+    return leaf, [(axis.start, axis.stop) for axis in box]
 
 
 def _as_list(index: Index) -> list[Slices]:

@@ -19,7 +19,7 @@ from jaxrefit.store.parts import Download
 from jaxrefit.store.records import HINT_KEY, HeadHint, Manifest, numbered_key, total_size
 from jaxrefit.store.relay import Relay
 from jaxrefit.wire import container
-from jaxrefit.wire.codecs import CODECS
+from jaxrefit.wire.codecs import words_by_leaf
 
 _IN_MEMORY_BYTES = 2**28
 
@@ -202,7 +202,7 @@ def leaf_changes(history: History, manifest: Manifest) -> list[tuple[Path, int, 
         with history.download(manifest) as download:
             for tile in download.read(manifest.parts):
                 members = list(tile.region.leaves)
-                words[members] += CODECS[tile.codec].words_by_leaf(tile, leaves[members[0]].dtype)
+                words[members] += words_by_leaf(tile, leaves[members[0]].dtype)
         widths = [dtypes.words_per_element(leaf.dtype) for leaf in leaves]
         changed = [count // width for count, width in zip(words.tolist(), widths, strict=True)]
     return [(x.paths[0], n, total) for x, n, total in zip(leaves, changed, totals, strict=True)]

@@ -22,7 +22,7 @@ _Stage = tuple[Callable[[list[Any]], list[jax.Array]], list[int]]
 class _Exported(Tree):
     """A tree whose ``leaves`` are those of the trainer, from which it makes each batch."""
 
-    stages: dict[Batch, _Stage] = field(default_factory=dict)
+    stages: dict[int, _Stage] = field(default_factory=dict)  # By the first index of each batch.
     _made: dict[int, jax.Array] = field(default_factory=dict)
 
     @property
@@ -32,7 +32,7 @@ class _Exported(Tree):
     def fetch(self, batch: Batch) -> Sequence[Array]:
         if batch.indices[0] not in self._made:
             self._made.clear()
-            program, indices = self.stages[batch]
+            program, indices = self.stages[batch.indices[0]]
             self._made.update(zip(indices, program(list(self.leaves)), strict=True))
         return [self._made[i] for i in batch.indices]
 
@@ -103,5 +103,5 @@ class Exporter:
         sizes = {n: batch.nbytes for n, batch in enumerate(plan.batches)}
         for run in within_budget(sizes, plan.scratch_bytes):
             batches = [plan.batches[n] for n in run]
-            plan.stages.update(dict.fromkeys(batches, stage(batches)))
+            plan.stages.update(dict.fromkeys([x.indices[0] for x in batches], stage(batches)))
         return plan

@@ -1,41 +1,49 @@
 """The sending end of a refit."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxrefit.arrays.shares import (
-    PLACEMENT,
     group_for_weights,
     owned_share,
     placement,
     processes_of,
 )
-from jaxrefit.core.errors import CorruptError, InputError, StoreError, check_choice, check_count
-from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
-from jaxrefit.core.reports import Table, Tabular
+from jaxrefit.core.errors import (
+    CorruptError,
+    InputError,
+    MismatchError,
+    StoreError,
+    check_choice,
+    check_count,
+)
+from jaxrefit.core.group import DEFAULT_TIMEOUT, PLACEMENT, Group
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.threads import Job, Worker
-from jaxrefit.delta.baseline import BASELINES, Baseline, warm_up
-from jaxrefit.delta.encoder import Delta
+from jaxrefit.delta import warming
+from jaxrefit.delta.baseline import BASELINES, Baseline
+from jaxrefit.delta.diff import Diff
 from jaxrefit.infra.lora.scales import lora_scales
 from jaxrefit.store.backends import Store, StoreLocation
 from jaxrefit.store.chain import Chain
 from jaxrefit.store.parts import Upload
 from jaxrefit.store.records import MANIFEST_CODEC, Manifest, Parts, check_metadata, total_size
-from jaxrefit.store.relay import Relay, Served
+from jaxrefit.store.relay import Relay
 from jaxrefit.store.watching import seconds_to_wait
 from jaxrefit.store.writer import ChainWriter
 from jaxrefit.sync.exporter import Exporter
+from jaxrefit.sync.fleet import Fleet
+from jaxrefit.sync.report import PublishReport
 from jaxrefit.wire.codecs import SPARSE_CODECS
 from jaxrefit.wire.digest import combine
 from jaxrefit.wire.tiles import Tile
@@ -44,46 +52,10 @@ logger = logging.getLogger(__name__)
 
 PyTree = Any  # A pytree of JAX or NumPy arrays, an nnx.State or an nnx.Module.
 
-_REMEMBERED_VERSIONS = 1024  # Of so many, the checksums are kept to compare servers' reports with.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PublishReport(Tabular):
-    """The result of ``Publisher.publish``. It prints as a table.
-
-    Attributes:
-        version: The version that was committed.
-        kind: ``"delta"``, or ``"anchor"`` for a version that has no delta.
-        changed: The elements whose bits changed. For an anchor, all of them.
-        total: The elements of the served weights.
-        wire_bytes: What a subscriber at the previous version reads: the delta and its manifest.
-            It is 0 for an anchor.
-        anchor_bytes: The whole weights that were written as well, or instead. Usually 0.
-        dense_bytes: The size of the served weights in memory.
-        seconds: How long the call took.
-    """
-
-    version: int
-    kind: Literal["delta", "anchor"]
-    changed: int
-    total: int
-    wire_bytes: int
-    anchor_bytes: int
-    dense_bytes: int
-    seconds: float
-
-    def _table(self) -> Table:
-        share = self.changed / max(self.total, 1)
-        return Table(
-            [
-                ("version", f"{self.version} ({self.kind})"),
-                ("changed", f"{self.changed:,} of {self.total:,} ({share:.3%})"),
-                ("wire bytes", f"{self.wire_bytes:,}"),
-                ("anchor bytes", f"{self.anchor_bytes:,}"),
-                ("dense bytes", f"{self.dense_bytes:,}"),
-                ("seconds", f"{self.seconds:.3f}"),
-            ]
-        )
+# On CPU, checking a delta against the trainer's own digest takes another pass over the weights. So
+# it is done for the first few deltas, and then for one in so many.
+_FIRST_CHECKED_DELTAS = 2
+_CHECK_EVERY = 16
 
 
 class _Published(NamedTuple):
@@ -100,7 +72,7 @@ class _Draft(NamedTuple):
     schema: Schema
     placement: str
     baseline: Baseline
-    delta: Delta | None
+    delta: Diff | None
     metadata: dict[str, Any]
     started: float
 
@@ -166,15 +138,16 @@ class Publisher:
         if keep is not None:
             keep = check_count("keep", keep, 1)
         self._export = Exporter(export, dtype)
-        self._codec, self._baseline_kind = codec, baseline
+        self._codec = codec
+        self._baseline_kind = baseline
+        self._deltas = 0  # How many it has made.
         self._chain = Chain(Store(url, storage_options))
         self._relay = None if relay is None else Relay(relay)
         self._writer = ChainWriter(self._chain, self._relay, anchor_every, keep)
         self._group = Group("publish", peer_timeout)
         self._last: _Published | None = None  # None makes the next version whole weights.
-        self._checksums: dict[int, str] = {}
+        self._fleet = Fleet(self._chain, self._relay)
         self._lora_scales: dict[str, float] | None = None
-        self._run: str | None = None
         self._worker = Worker("jaxrefit-publish")
         self._pending: Job[PublishReport] | None = None
         self._closed = False
@@ -218,7 +191,9 @@ class Publisher:
         self._check_open()
         processes = processes_of(weights)
         tree = self._export(weights, may_span=bool(processes))
-        warm_up(self._baseline_kind, owned_share(tree, processes))
+        share = owned_share(tree, processes)
+        warming.compile_selecting(share, self._baseline_kind)
+        warming.compile_loops(share, [self._codec])
 
     def anchor(self) -> int:
         """Attaches whole weights to the last version, now.
@@ -242,7 +217,7 @@ class Publisher:
             StoreError: If the relay is down.
         """
         self._check_open()
-        return {name: served.version for name, served in self._fleet().items()}
+        return self._fleet.versions()
 
     def wait_for_servers(
         self, count: int, version: int | None = None, timeout: float | None = None
@@ -261,34 +236,14 @@ class Publisher:
         """
         count = check_count("count", count, 1)
         version = None if version is None else check_count("version", version, 0)
-        seconds, relay = seconds_to_wait(timeout), self._require_relay()
+        seconds = seconds_to_wait(timeout)
+        self._fleet.require_relay()
         deadline = time.monotonic() + seconds
         if version is None:
             if not self._wait_for_upload(None if seconds == math.inf else seconds):
                 return None
             self._check_ready()
-            if not self._checksums:
-                raise InputError("There is no version for servers to serve. Call publish() first.")
-            version = max(self._checksums)
-        pause = 0.002
-        while True:
-            self._check_open()
-            try:
-                fresh = {
-                    name: served.version
-                    for name, served in self._fleet().items()
-                    if served.version >= version and not self._is_foreign(served)
-                }
-            except StoreError as error:
-                fresh = {}
-                relay.complain(f"cannot say which servers are fresh. {error}", fall_back=False)
-            if len(fresh) >= count:
-                return fresh
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return None
-            time.sleep(min(pause, left))
-            pause = min(1.5 * pause, 0.02)
+        return self._fleet.wait(count, version, deadline, self._check_open)
 
     def close(self) -> None:
         """Waits for an upload, and frees the baseline. What was published stays in the store."""
@@ -346,12 +301,22 @@ class Publisher:
                 baseline = Baseline(self._baseline_kind, share)
                 return _Draft(tree.schema, where, baseline, None, metadata, started)
 
-            # 3. Diff against the baseline, and code the changes.
+            # 3. Select the changes since the baseline, and start to pack them.
             with contextlib.ExitStack() as on_error:
-                delta = on_error.enter_context(Delta(last.baseline, share, self._codec))
-                delta.settle(group.total("count", delta.counts), detach=detach)
+                delta = on_error.enter_context(last.baseline.diff(share, self._codec))
+                self._settle(delta, group.total("count", delta.counts), detach)
                 on_error.pop_all()
             return _Draft(last.manifest.schema, where, last.baseline, delta, metadata, started)
+
+    def _settle(self, delta: Diff, all_counts: np.ndarray, detach: bool) -> None:
+        is_due = self._deltas < _FIRST_CHECKED_DELTAS or self._deltas % _CHECK_EVERY == 0
+        try:
+            delta.settle(all_counts, reads_in_full=is_due, detach=detach)
+        except MismatchError:
+            self._last = None  # The baseline itself may be what is wrong.
+            self._deltas = 0
+            raise
+        self._deltas += 1
 
     def _send(self, draft: _Draft) -> PublishReport:
         """The stages that write to the store. ``publish_async`` runs them in the background."""
@@ -363,7 +328,7 @@ class Publisher:
                     manifest = self._write_version(draft, draft.delta)
                     # 5. Move the baseline. Until that is done, an interruption must forget it.
                     self._last = None
-                    draft.delta.advance_baseline()
+                    draft.baseline.advance(draft.delta)
 
             # 6. Write whole weights instead, if there is no delta or the store cannot take one.
             if manifest is None:
@@ -420,7 +385,7 @@ class Publisher:
         bases = {position["base"] for position in positions}
         return len(bases) == 1 and None not in bases
 
-    def _write_version(self, draft: _Draft, delta: Delta | None) -> Manifest | None:
+    def _write_version(self, draft: _Draft, delta: Diff | None) -> Manifest | None:
         """Uploads a delta, or the whole baseline, and commits it. See ``ChainWriter.commit``."""
         group, writer = self._group, self._writer
         version, epoch, claim = group.run_on_leader(
@@ -457,8 +422,7 @@ class Publisher:
         own_changes = 0 if delta is None else delta.changed
         manifest = group.run_on_leader("commit", own_changes, commit, MANIFEST_CODEC)
         if manifest is not None:
-            self._checksums[manifest.version] = manifest.checksum
-            self._checksums.pop(manifest.version - _REMEMBERED_VERSIONS, None)
+            self._fleet.note_published(manifest)
         return manifest
 
     def _attach_anchor(self) -> int:
@@ -487,31 +451,12 @@ class Publisher:
     ) -> Parts:
         """Returns the parts of all processes to the leader. If one fails, all delete their own."""
         group, everyones = self._group, list[Any]()
-        nbytes = sum(spec.nbytes for spec in baseline.tree.specs)
         relay = self._relay if relayed else None
         room = 0 if relay is None else relay.room(max(len(group.processes), 1))
-        with Upload(self._chain.store, version, nbytes, relay, room) as upload:
+        with Upload(self._chain.store, version, baseline.tree.nbytes, relay, room) as upload:
             own = upload.write(tiles, self._writer.check if group.is_leader else lambda: None)
             group.run_on_leader("upload", msgspec.to_builtins(own), everyones.extend)
         return msgspec.convert([row for rows in everyones for row in rows], Parts)
-
-    def _fleet(self) -> dict[str, Served]:
-        relay, has_published = self._require_relay(), bool(self._checksums)
-        run = self._run or self._chain.run_id()
-        self._run = run if has_published else None  # An empty store has no name yet.
-        return relay.servers(run)
-
-    def _is_foreign(self, served: Served) -> bool:
-        """Whether a server's number stands for other weights, as after the store was restored."""
-        checksums = self._checksums.copy()  # An upload may be adding to them.
-        if served.version in checksums:
-            return checksums[served.version] != served.checksum
-        return served.version > max(checksums, default=math.inf)
-
-    def _require_relay(self) -> Relay:
-        if self._relay is None:
-            raise InputError("Servers report through the relay. Pass relay= to the Publisher.")
-        return self._relay
 
     def _wait_for_upload(self, timeout: float | None = None) -> bool:
         return self._pending is None or bool(futures.wait([self._pending], timeout).done)

@@ -1,24 +1,23 @@
 """The receiving end of a refit."""
 
 import contextlib
-import functools
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import numpy as np
-
-from jaxrefit.arrays.shares import PLACEMENT, group_for_weights, processes_of
-from jaxrefit.core.errors import InputError, MismatchError, check_count, check_flag
+from jaxrefit.arrays.shares import group_for_weights, held_share, processes_of
+from jaxrefit.arrays.weights import flatten
+from jaxrefit.core.errors import InputError, check_flag
 from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
 from jaxrefit.core.threads import deferring_interrupts
-from jaxrefit.delta.receiver import Receiver, add_class_counts, warm_up
+from jaxrefit.delta import warming
+from jaxrefit.delta.shards import ArrayShards, Returned, tree_to_write
 from jaxrefit.infra.lora.scales import check_lora_scales
 from jaxrefit.replica.follower import Follower
+from jaxrefit.replica.replica import Replica
 from jaxrefit.store.backends import StoreLocation
 from jaxrefit.store.records import Manifest
 from jaxrefit.sync.transform import ServerTransform
-from jaxrefit.wire.tiles import Tile
+from jaxrefit.wire.codecs import SPARSE_CODECS
 
 Weights = TypeVar("Weights")
 
@@ -67,12 +66,18 @@ class Subscriber(Follower):
         relay: str | None = None,
         name: str | None = None,
     ) -> None:
-        if verify_every is not None:
-            verify_every = check_count("verify_every", verify_every, 1)
-        group = Group("pull", peer_timeout)
-        super().__init__(url, storage_options=storage_options, relay=relay, name=name, group=group)
+        super().__init__(
+            url,
+            verify_every=verify_every,
+            storage_options=storage_options,
+            relay=relay,
+            name=name,
+            group=Group("pull", peer_timeout),
+        )
         self._transform = None if transform is None else ServerTransform(transform)
-        self._memory = _Memory(verify_every)
+        self._returned: Returned | None = None
+        self._is_warm = False  # Whether a delta has compiled the programs of all the weights.
+        self._lora_scales: dict[str, float] = {}  # Those that the weights were found to share.
 
     def pull(
         self, weights: Weights, *, version: int | None = None, donate: bool = False
@@ -80,7 +85,7 @@ class Subscriber(Follower):
         """Brings ``weights`` to a version by the cheapest way: nothing, deltas, or an anchor first.
 
         Where the weights stand is read from their digest, so they may be any version or none.
-        Everything is fetched and checked before anything is written.
+        Everything is fetched first. Then each delta or anchor is checked before it is written.
 
         Args:
             weights: A pytree, an ``nnx.State`` or an ``nnx.Module``, on any mesh. Leaves may be
@@ -97,19 +102,30 @@ class Subscriber(Follower):
             KeyboardInterrupt: A donating pull first finishes the write that it has begun, and the
                 exception then has the weights as its ``weights``.
         """
-        group = group_for_weights(self._group, weights)
-        if group is not self._group:
-            self._group = group
-            self._memory.forget_leaves()
+        self._group = group_for_weights(self._group, weights)
+        results: list[Weights] = []
 
-        def open_replica(target: Manifest) -> _DeviceReplica:
-            source = f"version {target.version} in {self._chain.name}"
-            may_donate = check_flag("donate", donate)
-            return _DeviceReplica(
-                weights, target, source, may_donate, self._transform, group, self._memory
-            )
+        @contextlib.contextmanager
+        def open_replica(target: Manifest) -> Iterator[Replica[ArrayShards]]:
+            shards = self._shards(weights, target, check_flag("donate", donate))
+            replica = Replica(shards, self._group, shards.placement)
+            # With a transform, the given weights are untouched until they are all replaced.
+            guard = shards.guard() if self._transform is None else _handing_over(results, donate)
+            with guard:
+                yield replica
 
-        return self._pull(version, open_replica).result
+        def make_result(replica: Replica[ArrayShards]) -> Weights:
+            shards = replica.shards
+            self._is_warm = not shards.warms_up
+            with deferring_interrupts():  # A module takes its new leaves one by one.
+                result, self._returned = shards.result()
+                if self._transform is not None:
+                    sums = replica.leaf_sums[shards.numbers]
+                    result = self._transform.serve(result, sums, donate=bool(donate))
+                results.append(result)
+            return result
+
+        return self._pull(version, open_replica, make_result)
 
     def warm_up(self, weights: Weights) -> None:
         """Compiles now what pulling into such weights will need, so that no pull stalls on it.
@@ -126,136 +142,52 @@ class Subscriber(Follower):
                     f"Nothing has been published in {self._chain.name}, so the inputs of transform "
                     "are unknown. Call wait() before warm_up()."
                 )
-            schema, source = self._chain.manifest(version).schema, f"version {version}"
-            pulled = self._transform.stored(weights, schema, source)
-        warm_up(pulled, processes_of(pulled))
+            schema = self._chain.manifest(version).schema
+            pulled = self._transform.stored(weights, schema, f"version {version}")
+        processes = processes_of(pulled)
+        share = held_share(tree_to_write(flatten(pulled), processes), processes)
+        warming.compile_writing(share, donate=None)
+        warming.compile_loops(share, SPARSE_CODECS)
 
     def close(self) -> None:
         """Ends its use, and leaves the fleet. ``version`` and ``metadata`` stay readable."""
         super().close()
         if self._transform is not None:
             self._transform.close()
-        self._memory.forget_leaves()
+        self._returned = None
 
-
-class _Memory:
-    """What a subscriber remembers of its weights from one pull to the next.
-
-    Attributes:
-        unverified: How many deltas have been applied since the weights were read in full.
-        is_warm: Whether the programs of a delta have been compiled for all the weights.
-        lora_scales: The trainer's adapter scales that the weights were found to share.
-    """
-
-    def __init__(self, verify_every: int | None) -> None:
-        self.verify_every, self.unverified = verify_every, 0
-        self.is_warm = False
-        self.lora_scales: dict[str, float] = {}
-        self._leaves: dict[int, tuple[weakref.ref, np.ndarray]] = {}  # By id: the array, its sums.
-
-    def sums_of(self, leaf: object) -> np.ndarray | None:
-        """The digest's sums of an array that the last pull returned, or else None."""
-        entry = self._leaves.get(id(leaf))
-        return entry[1] if entry is not None and entry[0]() is leaf else None
-
-    def note_leaf(self, leaf: object, sums: np.ndarray) -> None:
-        self._leaves[id(leaf)] = weakref.ref(leaf), sums
-
-    def forget_leaves(self) -> None:
-        self._leaves = {}
-
-
-class _DeviceReplica:
-    """A ``Replica`` of JAX weights. It adds up what the receivers of all processes find.
-
-    With a transform, the receiver writes to that one's copy, and ``finish`` to the given weights.
-
-    Attributes:
-        result: What ``pull`` returns, once ``finish`` has run.
-    """
-
-    def __init__(
-        self,
-        weights: Any,
-        target: Manifest,
-        source: str,
-        donate: bool,
-        transform: ServerTransform | None,
-        group: Group,
-        memory: _Memory,
-    ) -> None:
-        self._donate, self._transform, self._group, self._memory = donate, transform, group, memory
-        self._receiver = Receiver(
-            weights if transform is None else transform.stored(weights, target.schema, source),
+    def _shards(self, weights: Any, target: Manifest, donate: bool) -> ArrayShards:
+        """What the pull writes to: the given weights, or with a transform its own copy."""
+        source = f"version {target.version} in {self._chain.name}"
+        pulled = weights
+        if self._transform is not None:
+            pulled = self._transform.stored(weights, target.schema, source)
+        # If the pull fails, the next one reads the weights in full.
+        returned = self._returned
+        self._returned = None
+        shards = ArrayShards(
+            pulled,
             target.schema,
             source,
-            donate=donate or transform is not None,
+            donate=donate or self._transform is not None,
             allow_abstract=True,
-            known=memory.sums_of,
-            processes=group.processes,
+            returned=returned,
+            processes=self._group.processes,
+            warms_up=not self._is_warm,
         )
-        if target.lora_scales != memory.lora_scales:
+        if target.lora_scales != self._lora_scales:
             check_lora_scales(target.lora_scales, weights)
-            memory.lora_scales = target.lora_scales
-        same = functools.partial(group.same, PLACEMENT)
-        group.run_on_leader("receive", self._receiver.placement, same)
-        self.needs = self._receiver.needs
-        self.result: Any = None
+            self._lora_scales = target.lora_scales
+        return shards
 
-    def digest(self) -> str | None:
-        if self._group.run_on_leader("abstract", self._receiver.is_abstract, any):
-            return None
-        return self._receiver.digest_of(self._group.total("sums", self._receiver.sums))
 
-    def apply(self, tiles: Sequence[Tile], digest: str, *, anchor: bool) -> None:
-        receiver, group, memory = self._receiver, self._group, self._memory
-        warm = not (anchor or memory.is_warm)
-        counts = group.run_on_leader("ranks", receiver.count_classes(tiles), add_class_counts)
-        with receiver.check(tiles, counts, anchor=anchor, warm=warm) as update:
-            receiver.require(group.total("sums", update.sums), digest)
-            memory.forget_leaves()
-            receiver.write(update)
-        memory.is_warm |= warm
-        memory.unverified = 0 if anchor else memory.unverified + 1
-
-    def recount(self) -> None:
-        if not self._receiver.is_abstract:
-            self._receiver.recount()
-
-    def finish(self, digest: str) -> None:
-        self._memory.forget_leaves()
-        self._verify_if_due(digest)
-        sums = None if self._transform is None else self._group.total("sums", self._receiver.sums)
-        with deferring_interrupts():  # A module takes its new leaves one by one.
-            result = self._receiver.result(self._memory.note_leaf)
-            if self._transform is not None and sums is not None:
-                result = self._transform.serve(result, sums, donate=self._donate)
-            self.result = result
-
-    def guard(self) -> contextlib.AbstractContextManager[None]:
-        return self._receiver.guard() if self._transform is None else self._guard_result()
-
-    @contextlib.contextmanager
-    def _guard_result(self) -> Iterator[None]:
-        """With a transform, the given weights are untouched until ``finish`` replaces them all."""
-        try:
-            yield
-        except KeyboardInterrupt as interrupt:
-            if self._donate and self.result is not None:
-                interrupt.weights = self.result  # type: ignore[attr-defined]
-                interrupt.add_note("The weights were donated. Its .weights replace them.")
-            raise
-
-    def _verify_if_due(self, digest: str) -> None:
-        memory = self._memory
-        is_due = memory.verify_every is not None and memory.unverified >= memory.verify_every
-        if not self._group.run_on_leader("verify", is_due, any):
-            return
-        self._receiver.recount()
-        found = self.digest()
-        if found != digest:
-            raise MismatchError(
-                f"A full check found the digest {found}, and not {digest}: a device wrote or "
-                "kept the weights wrongly. Pull again to load an anchor."
-            )
-        memory.unverified = 0
+@contextlib.contextmanager
+def _handing_over(results: list[Any], donate: bool) -> Iterator[None]:
+    """Gives a late Ctrl-C the result that has replaced donated weights."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if donate and results:
+            interrupt.weights = results[0]  # type: ignore[attr-defined]
+            interrupt.add_note("The weights were donated. Its .weights replace them.")
+        raise

@@ -1,85 +1,53 @@
-"""The codecs that a tile may name, and what each must provide.
-
-The kernels make and read ``fast`` tiles alone. Any other codec for changes converts from and to
-those on the host, and may look at the *base* to do so: the weights before the delta.
-"""
-
-from typing import Protocol
+"""The codecs that a tile may name, and what each allows a row of an index to say."""
 
 import numpy as np
 
-from jaxrefit.core.dtypes import word_dtype
-from jaxrefit.wire.compact import Compact
-from jaxrefit.wire.compact.classes import ReadBase
+from jaxrefit.core.dtypes import is_float, word_dtype, words_per_element
+from jaxrefit.wire import fast
+from jaxrefit.wire.compact.ranks import Ranked
 from jaxrefit.wire.tiles import MAX_TILE_WORDS, Region, Tile
 
-
-class Codec(Protocol):
-    """A way to store the words of a region, or the changes to them."""
-
-    def check(self, region: Region, count: int, size: int, dtype: np.dtype) -> None:
-        """Raises a ``ValueError`` if no tile of this codec has such a row in an index."""
-
-    def words_by_leaf(self, tile: Tile, dtype: np.dtype) -> np.ndarray:
-        """How many words a tile writes in each of its leaves. It needs no base."""
-
-
-class SparseCodec(Codec, Protocol):
-    """A codec that a publisher may choose. ``needs_base`` says whether it reads the base."""
-
-    needs_base: bool
-
-    def recode(self, tile: Tile, dtype: np.dtype, base: ReadBase) -> list[Tile]:
-        """The tiles to send for the changes of a ``fast`` tile."""
-
-
-class Fast:
-    """The byte planes of the gaps between changes, and of their word diffs."""
-
-    needs_base = False
-
-    def check(self, region: Region, count: int, size: int, dtype: np.dtype) -> None:
-        if region.volume >= 2**32:
-            raise ValueError(f"a tile covers {region.volume} words of a leaf; the limit is 2**32")
-
-    def words_by_leaf(self, tile: Tile, dtype: np.dtype) -> np.ndarray:
-        return tile.region.split(tile.changes(word_dtype(dtype))[0])[0]
-
-    def recode(self, tile: Tile, dtype: np.dtype, base: ReadBase) -> list[Tile]:
-        return [tile]
-
-
-class Planes:
-    """The byte planes of all the words."""
-
-    def check(self, region: Region, count: int, size: int, dtype: np.dtype) -> None:
-        if count != (words := region.volume * len(region.leaves)):
-            raise ValueError(f"a whole tile of {words} words claims {count}")
-
-    def words_by_leaf(self, tile: Tile, dtype: np.dtype) -> np.ndarray:
-        return np.full(len(tile.region.leaves), tile.region.volume)
-
-
-class Raw(Planes):
-    """All the words, as they are."""
-
-    def check(self, region: Region, count: int, size: int, dtype: np.dtype) -> None:
-        super().check(region, count, size, dtype)
-        if size != count * word_dtype(dtype).itemsize:
-            raise ValueError(f"a raw tile of {count} words has {size} bytes")
-
-
-SPARSE_CODECS: dict[str, SparseCodec] = {"fast": Fast(), "compact": Compact()}
-CODECS: dict[str, Codec] = {**SPARSE_CODECS, "planes": Planes(), "raw": Raw()}
+SPARSE_CODECS = ("fast", "compact")
 
 
 def check_tile(codec: str, region: Region, count: int, size: int, dtype: np.dtype) -> None:
     """Raises a ``ValueError`` unless a row of an index could describe a sound tile."""
-    if codec not in CODECS:
+    words = region.positions
+    word_bytes = word_dtype(dtype).itemsize
+    if codec not in (*SPARSE_CODECS, "planes", "raw"):
         raise ValueError(f"unknown codec {codec!r:.40}")
-    words = region.volume * len(region.leaves)
     if not 0 < count <= min(words, MAX_TILE_WORDS):
         raise ValueError(f"a tile of {words} words claims {count}; the limit is {MAX_TILE_WORDS}")
-    CODECS[codec].check(region, count, size, dtype)
-    if not 0 < size <= count * (word_dtype(dtype).itemsize + 8) + 1024:
+    if codec == "fast":
+        if region.volume >= 2**32:
+            raise ValueError(f"a tile covers {region.volume} words of a leaf; the limit is 2**32")
+    elif codec == "compact":
+        _check_compact(region, count, dtype)
+    elif count != words:
+        raise ValueError(f"a whole tile of {words} words claims {count}")
+    elif codec == "raw" and size != count * word_bytes:
+        raise ValueError(f"a raw tile of {count} words has {size} bytes")
+    if not 0 < size <= count * (word_bytes + 8) + 1024:
         raise ValueError(f"a {codec} tile of {count} words has {size} bytes")
+
+
+def words_by_leaf(tile: Tile, dtype: np.dtype) -> np.ndarray:
+    """How many words a tile writes in each of its leaves. It needs no weights."""
+    region = tile.region
+    if tile.is_whole:
+        return np.full(len(region.leaves), region.volume)
+    if tile.codec == "compact":
+        return Ranked.from_tile(tile, dtype).per_leaf * words_per_element(dtype)
+    positions = fast.decode([tile], word_dtype(dtype)).positions
+    return np.bincount(positions // region.volume, minlength=len(region.leaves))
+
+
+def _check_compact(region: Region, count: int, dtype: np.dtype) -> None:
+    width = words_per_element(dtype)
+    splits_elements = any(n % width for n in (region.start[-1], region.shape[-1], count))
+    if splits_elements or not is_float(dtype):
+        raise ValueError("a compact tile holds something other than whole floats")
+    if region.positions > MAX_TILE_WORDS:
+        raise ValueError(
+            f"a compact tile covers {region.positions} words; the limit is {MAX_TILE_WORDS}"
+        )

@@ -14,7 +14,7 @@ import xxhash
 import zstandard
 
 from jaxrefit.core.errors import CorruptError, InputError
-from jaxrefit.wire.tiles import decompress
+from jaxrefit.wire.zstd import decompress
 
 FORMAT_VERSION = 1
 MAX_INDEX_BYTES = 2**26

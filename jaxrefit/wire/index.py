@@ -82,7 +82,7 @@ def tile_pieces(
 ) -> list[bytes | memoryview]:
     """``write_tiles``, as ``container.pieces``."""
     rows = [
-        [t.codec, t.region.leaves, t.region.start, t.region.shape, t.count, t.size, t.checksum]
+        [t.codec, t.region.leaves, t.region.start, t.region.shape, t.words, t.size, t.checksum]
         for t in tiles
     ]
     return container.pieces(kind, {**fields, "tiles": rows}, [tile.load() for tile in tiles])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxrefit.cli import check_device, main
-from jaxrefit.delta.kernels import ACCELERATOR
+from jaxrefit.delta import devices
 from tests.support import BF16
 
 
@@ -30,8 +30,8 @@ def test_a_device_that_quiets_one_signalling_nan_fails(monkeypatch, capsys):
         words[words == 0x7F81] |= 0x40
         return [jax.device_put(words.view(BF16), leaf.sharding)]
 
-    write = ACCELERATOR.write
-    monkeypatch.setattr(ACCELERATOR, "write", write_and_quiet)
+    write = devices.add
+    monkeypatch.setattr(devices, "add", write_and_quiet)
     assert main(["check-device", "--dtype", "bfloat16", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert report["exact"] is False
@@ -45,7 +45,7 @@ def test_a_device_that_cannot_run_a_program_fails_with_its_message(monkeypatch, 
     def refuse(*arguments):
         raise jax.errors.JaxRuntimeError("UNIMPLEMENTED: bitcast")
 
-    monkeypatch.setattr(ACCELERATOR, "diff", refuse)
+    monkeypatch.setattr(devices, "select", refuse)
     assert main(["check-device", "--dtype", "bfloat16"]) == 1
     output = capsys.readouterr().out
     assert "bfloat16: Sending a delta from each pattern failed. UNIMPLEMENTED: bitcast" in output

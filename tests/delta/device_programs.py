@@ -1,5 +1,6 @@
 """Every program of a refit on an accelerator, with abstract arguments to lower it for."""
 
+import math
 import re
 
 import jax
@@ -7,10 +8,11 @@ import numpy as np
 
 from jaxrefit.arrays.digest import sums_program
 from jaxrefit.arrays.programs import values_program, words_program
-from jaxrefit.delta.kernels.accelerator import programs
+from jaxrefit.delta import programs
+from jaxrefit.delta.rounds import round_rows
 
-NAMES = ["mark", "encode", "check", "add", "add to baseline", "copy", "words", "values", "sums"]
-READ_MASTERS = ["mark", "encode"]
+NAMES = ["mark", "select", "check", "add", "add to baseline", "copy", "words", "values", "sums"]
+READ_MASTERS = ["mark", "select"]
 
 # As XLA prints them, and as StableHLO does.
 COLLECTIVES = re.compile(
@@ -27,16 +29,21 @@ def trace(name, spec, num_leaves, masters=None):
 
     served, words = [spec.abstract()] * num_leaves, [spec.of_words.abstract()] * num_leaves
     trained = [leaf.update(dtype=masters or spec.dtype) for leaf in served]
-    pages = [table(*row) for row in programs.page_tables(spec, num_leaves)]
-    grid, rank = programs.Grid(spec), len(spec.shard_shape)
-    blocks = num_leaves, grid.size * grid.blocks_of_cell
-    marks = [table((*blocks, 16)), table(blocks), table([rank + 1])]
+    changes = [table(*row) for row in round_rows(spec, num_leaves, programs.add_slots(spec))]
+    *leading, columns = spec.shard_shape
+    rank = len(spec.shard_shape)
+    blocks = (
+        num_leaves,
+        math.ceil(math.prod(leading) * math.ceil(columns / 32) / programs.BLOCK_MASKS),
+    )
+    cursor = table([rank + 1])
+    marks = [table((*blocks, programs.BLOCK_MASKS)), table(blocks), cursor]
     program, leaves, tables = {
-        "mark": (programs.mark_program, (words, trained), []),
-        "encode": (programs.encode_program, (words, trained), marks),
-        "check": (programs.check_program, served, pages),
-        "add": (programs.add_program, served, pages),
-        "add to baseline": (programs.add_program, words, pages),
+        "mark": (programs.mark_program, (words, trained), [cursor]),
+        "select": (programs.select_program, (words, trained), marks),
+        "check": (programs.check_program, served, [*changes, table([rank])]),
+        "add": (programs.add_program, served, changes),
+        "add to baseline": (programs.add_program, words, changes),
         "copy": (programs.copy_program, words, trained),
         "words": (words_program, trained, []),
         "values": (values_program, served, []),

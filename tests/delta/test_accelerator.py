@@ -17,12 +17,10 @@ from benchmarks.pod import launch
 from jaxrefit.arrays.programs import fetch_shards
 from jaxrefit.arrays.sharding import ShardedSpec, jax_holds
 from jaxrefit.arrays.transfers import from_shards
-from jaxrefit.arrays.tree import Batch, Bundle
 from jaxrefit.core.dtypes import DTYPES
-from jaxrefit.delta.kernels.accelerator import finding, programs, writing
-from jaxrefit.delta.kernels.base import Changes
-from jaxrefit.wire import container, index
-from jaxrefit.wire.tiles import Region, Tile
+from jaxrefit.delta import programs
+from jaxrefit.wire import fast
+from jaxrefit.wire.tiles import Region
 from tests.support import (
     BF16,
     abstract,
@@ -30,11 +28,14 @@ from tests.support import (
     assert_same_bits,
     compilations,
     count_changed,
+    fast_tile,
     noise,
     on_device,
     sharding,
     step,
+    tiles_in,
     trained,
+    with_tiles,
 )
 
 ROWS, COLUMNS = sharding((2,), "x"), sharding((3,), None, "x", reverse=True)
@@ -47,11 +48,6 @@ def accelerator():
 
 def three_leaves():
     return [noise(SHAPE, seed=n) for n in range(3)]
-
-
-def tiles_in(data):
-    file = container.read("delta", data, "The delta")
-    return index.read_tiles(file, index.schema_from_json(file.index["leaves"]))
 
 
 def assert_each_reads_both(old, new, trainer=ROWS, server=COLUMNS, codec="fast"):
@@ -83,7 +79,7 @@ def test_a_batch_whose_leaves_change_by_different_amounts(densities):
 
 def test_changes_that_fill_a_round_exactly_or_lie_at_the_ends_of_a_shard():
     old = three_leaves()
-    new, slots = step(old, 0), programs.encode_slots(ShardedSpec(SHAPE, BF16, ROWS))
+    new, slots = step(old, 0), programs.select_slots(ShardedSpec(SHAPE, BF16, ROWS))
     words = [x.view(np.uint16).reshape(2, -1) for x in new]
     words[0][0, :slots] += 1
     words[1][1, -slots - 1 :] -= 1
@@ -130,25 +126,17 @@ def test_large_leaves_with_uneven_cells_from_sparse_to_dense(monkeypatch):
 
     new = step(old, 0)
     new[1][3] += 1
-    monkeypatch.setattr(finding, "MAX_TILE_WORDS", 1000)
-    assert max(tile.count for tile in assert_each_reads_both(old, new, trainer, server)) == 1000
-
-
-def test_a_region_with_more_positions_than_a_device_can_count(monkeypatch):
-    limit = math.prod(SHAPE)
-    for module in (finding, writing):
-        monkeypatch.setattr(module, "MAX_POSITIONS", limit)
-    old = three_leaves()
-    found = assert_each_reads_both(old, step(old, 0.02))
-    assert max(x.region.volume * len(x.region.leaves) for x in found) == limit
+    monkeypatch.setattr(fast, "MAX_TILE_WORDS", 1000)
+    assert max(tile.words for tile in assert_each_reads_both(old, new, trainer, server)) == 1000
 
 
 @pytest.mark.parametrize("position", [math.prod(SHAPE), 2**32 + 5])
 def test_a_position_past_its_region_is_refused(position):
-    bundle = Bundle((Batch(ShardedSpec(SHAPE, BF16, COLUMNS), (0,), 2**20),))
-    tile = Tile.of_changes(Region((0,), (0, 0), SHAPE), np.array([position]), np.ones(1, np.uint16))
-    with pytest.raises(jr.CorruptError, match="past the end of its region"):
-        list(writing.deal_pages([(bundle, [Changes(tile, (0,))])], lambda x: lambda: x))
+    old = noise(SHAPE)
+    tile = fast_tile(Region((0,), (0, 0), SHAPE), [position], np.ones(1, np.uint16))
+    data = with_tiles(jr.encode_delta(old, step(old)), [tile])
+    with accelerator(), pytest.raises(jr.CorruptError, match="past the end of its region"):
+        jr.apply_delta(on_device(old, COLUMNS), data)
 
 
 @pytest.mark.parametrize("baseline", ["device", "host", "mmap"])
@@ -203,7 +191,7 @@ def test_a_host_baseline_crosses_once_to_the_devices_and_at_most_once_back(tmp_p
         publisher.publish(on_device(old, ROWS))
         with (
             mock.patch("jaxrefit.delta.baseline.from_shards", up),
-            mock.patch("jaxrefit.arrays.tree.fetch_shards", down),
+            mock.patch("jaxrefit.arrays.host_views.fetch_shards", down),
         ):
             publisher.publish(on_device(step(old, density), ROWS))
         assert publisher.anchor() > 0  # That checks the baseline's own words.

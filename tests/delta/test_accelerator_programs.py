@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 from jaxrefit.arrays.programs import per_shard
 from jaxrefit.arrays.sharding import MAX_SHARD_WORDS, ShardedSpec
-from jaxrefit.delta.kernels.accelerator import programs
+from jaxrefit.delta import programs
 from tests.delta.device_programs import COLLECTIVES, NAMES, trace
 from tests.support import BF16, sharding
 
@@ -87,10 +87,10 @@ def test_no_program_has_a_collective_or_relays_out_a_shard(spec):
 @each_spec
 def test_a_change_takes_at_most_4_scalar_accesses_to_publish_and_3_to_pull(spec):
     def per_slot(name):
-        slots = programs.encode_slots if name in ("mark", "encode") else programs.page_slots
+        slots = programs.select_slots if name in ("mark", "select") else programs.add_slots
         return scalar_accesses(lowered(name, spec)) / (LEAVES * slots(spec))
 
-    assert 3 <= sum(map(per_slot, ["mark", "encode", "add to baseline"])) <= 4
+    assert 3 <= sum(map(per_slot, ["mark", "select", "add to baseline"])) <= 4
     assert 2 <= sum(map(per_slot, ["check", "add"])) <= 3
 
 

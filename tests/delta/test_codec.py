@@ -12,18 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxrefit as jr
-from jaxrefit.delta.kernels.cpu import CpuKernels
-from jaxrefit.wire import container, index
+from jaxrefit.delta import cpu
+from jaxrefit.wire import container, whole
 from jaxrefit.wire.tiles import Region, Tile
 from tests.support import (
     Tied,
     assert_same_bits,
+    fast_tile,
     history,
     noise,
     on_device,
     sharding,
     shared_with_numpy,
     step,
+    with_tiles,
 )
 
 OLD, NEW, NEWER = history(3)
@@ -91,20 +93,16 @@ def test_a_newer_format_asks_for_an_upgrade(monkeypatch):
     assert_refused(OLD, data, "delta/2.*upgrade")
 
 
-def with_tiles(data, tiles):
-    return index.write_tiles("delta", container.read("delta", data, "").index, tiles)
-
-
 def test_sound_tiles_with_the_wrong_result_write_nothing(data):
-    tile = Tile.of_changes(Region((0,), (0, 0), (64, 32)), np.array([7]), np.ones(1, np.uint16))
+    tile = fast_tile(Region((0,), (0, 0), (64, 32)), np.array([7]), np.ones(1, np.uint16))
     assert_refused(OLD, with_tiles(data, [tile]), "would give")
-    tile = Tile.of_words(Region((0,), (0, 0), (64, 32)), np.ones((64, 32), np.uint16))
+    tile = whole.encode(Region((0,), (0, 0), (64, 32)), np.ones((64, 32), np.uint16))
     assert_refused(OLD, with_tiles(data, [tile]), "would give")
 
 
 def test_a_tile_cannot_reach_past_its_box_or_its_declared_size(data):
     box = Region((0,), (0, 0), (64, 32))
-    beyond = Tile.of_changes(box, np.array([64 * 32]), np.ones(1, np.uint16))
+    beyond = fast_tile(box, np.array([64 * 32]), np.ones(1, np.uint16))
     assert_refused(OLD, with_tiles(data, [beyond]), "position past")
     bomb = Tile.of_bytes("fast", box, 1, zstandard.compress(bytes(2**24)))
     assert_refused(OLD, with_tiles(data, [bomb]), "declares 16777216 bytes")
@@ -180,7 +178,7 @@ def test_a_tied_receiver_refuses_leaves_that_are_separate():
 
 
 def test_a_device_failure_without_donation_loses_nothing(data, monkeypatch):
-    monkeypatch.setattr(CpuKernels, "write", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(cpu, "set_words", lambda *arguments: 1 / 0)
     held = on_device(OLD)
     with pytest.raises(ZeroDivisionError):
         jr.apply_delta(held, data)

@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jaxrefit as jr
-from jaxrefit.wire.tiles import Tile
+from jaxrefit.wire import fast
 from tests import spec_reader
 from tests.support import (
     Tied,
@@ -147,13 +147,13 @@ def test_damage_is_refused_before_anything_is_written(store, missing):
 
 def spoil_changes(monkeypatch, url, version):
     """As if a version's sender had a wrong baseline: its checksums hold, but not its digest."""
-    data, changes = b"".join(file.read_bytes() for file in parts(url, version)), Tile.changes
+    data, changes = b"".join(file.read_bytes() for file in parts(url, version)), fast.decode
 
-    def spoiled(tile, word):
-        positions, steps = changes(tile, word)
-        return positions, steps + (tile.data().tobytes() in data)
+    def spoiled(tiles, word):
+        found = changes(tiles, word)
+        return found._replace(diffs=found.diffs + (tiles[0].data().tobytes() in data))
 
-    monkeypatch.setattr(Tile, "changes", spoiled)
+    monkeypatch.setattr(fast, "decode", spoiled)
 
 
 @pytest.mark.parametrize(("start", "error"), [(2, jr.CorruptError), (1, jr.PartialWriteError)])
@@ -242,17 +242,17 @@ def test_a_rank_downloads_only_its_own_tiles(sharded_run):
 
 
 def test_ranks_fail_together_and_go_on_together(store, monkeypatch):
-    decode, errors = Tile.changes, []
+    decode, errors = fast.decode, []
 
-    def changes(tile, word):
+    def changes(tiles, word):
         """Fails once, and so in only one of the ranks."""
         try:
             error = errors.pop()
         except IndexError:
-            return decode(tile, word)
+            return decode(tiles, word)
         raise error
 
-    monkeypatch.setattr(Tile, "changes", changes)
+    monkeypatch.setattr(fast, "decode", changes)
 
     def work(rank, all_gather):
         boxes = {"a": np.s_[12 * rank : 12 * rank + 12]}

@@ -16,8 +16,8 @@ from benchmarks.pod import serve
 from jaxrefit.arrays.shares import join
 from jaxrefit.core.errors import PeerError, StoreError
 from jaxrefit.core.group import Group
-from jaxrefit.delta.kernels.cpu import CpuKernels
-from jaxrefit.delta.receiver import Receiver
+from jaxrefit.delta import cpu
+from jaxrefit.delta.shards import ArrayShards
 from jaxrefit.store.backends import Store
 from tests.support import (
     abstract,
@@ -205,10 +205,10 @@ def server(url, options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(jr.PartialWriteError) as caught:
         if rank == 1:  # Before it has donated anything itself.
-            patch.setattr(Receiver, "_write", lambda *args: 1 / 0)
+            patch.setattr(ArrayShards, "add", lambda *args: 1 / 0)
         if rank == 2:
-            write = CpuKernels.write
-            patch.setattr(CpuKernels, "write", lambda *args: [write(*args), 1 / 0])
+            write = cpu.set_words
+            patch.setattr(cpu, "set_words", lambda *args: [write(*args), 1 / 0])
         sub.pull(held, version=4, donate=True)
     held = sub.pull(caught.value.weights, donate=True)
     assert_same_bits(held, run[6])

@@ -11,8 +11,7 @@ from jaxrefit.core.errors import StoreError
 from jaxrefit.core.threads import Job
 from jaxrefit.store.backends import Store
 from jaxrefit.store.chain import Chain
-from jaxrefit.wire import index
-from jaxrefit.wire.tiles import Tile
+from jaxrefit.wire import fast, index, whole
 from tests.support import history
 
 STATES = history(12)
@@ -135,10 +134,10 @@ def faulty_writer():
     def spoil(kind, fields, tiles):
         first, *others = tiles
         if first.is_whole:
-            wrong = Tile.of_words(first.region, first.words(word) ^ 1)
+            wrong = whole.encode(first.region, whole.decode(first, word) ^ 1)
         else:
-            positions, diffs = first.changes(word)
-            wrong = Tile.of_changes(first.region, positions, diffs ^ 256)
+            changes = fast.decode([first], word)
+            (wrong,) = fast.encode(changes._replace(diffs=changes.diffs ^ 256))
         written.append(wrong)
         return tile_pieces(kind, fields, [wrong, *others])
 

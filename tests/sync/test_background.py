@@ -16,7 +16,7 @@ import pytest
 import jaxrefit as jr
 from jaxrefit.core.threads import Job, in_parallel
 from jaxrefit.store import parts
-from jaxrefit.wire import tiles
+from jaxrefit.wire import zstd
 from tests.support import (
     abstract,
     assert_same_bits,
@@ -61,12 +61,12 @@ def test_publish_async_returns_before_the_changes_are_coded(tmp_path, monkeypatc
     old, new = trained((256, 256))
     pub, gate, coded = jr.Publisher(tmp_path, codec=codec), threading.Event(), []
 
-    def compress_later(planes, compress=tiles._compress):
+    def compress_later(*arguments, compress=zstd.compress):
         coded.append(gate.wait(60))
-        return compress(planes)
+        return compress(*arguments)
 
     pub.publish(on_device(old, ROWS))
-    monkeypatch.setattr(tiles, "_compress", compress_later)
+    monkeypatch.setattr(zstd, "compress", compress_later)
     future = pub.publish_async(weights := on_device(new, ROWS))
     weights.delete()
     assert (coded, future.done()) == ([], False)

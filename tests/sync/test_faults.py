@@ -10,7 +10,7 @@ import pytest
 from obstore.store import MemoryStore
 
 import jaxrefit as jr
-from jaxrefit.delta.kernels.cpu import CpuKernels
+from jaxrefit.delta import cpu
 from jaxrefit.store.backends import Store
 from jaxrefit.wire import container
 from tests.support import abstract, assert_same_bits, count_changed, noise, on_device, step
@@ -160,14 +160,14 @@ def test_a_takeover_during_a_publish_wins(tmp_path, monkeypatch):
 
 def test_a_device_failure_hands_over_what_survives(tmp_path, monkeypatch):
     published(tmp_path, 2)
-    sub, write = jr.Subscriber(tmp_path), CpuKernels.write
+    sub, write = jr.Subscriber(tmp_path), cpu.set_words
 
-    def fail_on_layers(self, batch, patches, leaves):
-        result = write(self, batch, patches, leaves)
+    def fail_on_layers(batch, leaves, runs):
+        result = write(batch, leaves, runs)
         return result if len(leaves) == 1 else 1 / 0
 
     with monkeypatch.context() as patch, pytest.raises(jr.PartialWriteError) as caught:
-        patch.setattr(CpuKernels, "write", fail_on_layers)
+        patch.setattr(cpu, "set_words", fail_on_layers)
         sub.pull(on_device(STATES[0]), donate=True)
     survivors = caught.value.weights
     assert_same_bits(survivors["embed"], STATES[1]["embed"])
@@ -182,7 +182,7 @@ def test_the_full_check_catches_a_write_that_went_wrong(tmp_path, monkeypatch):
         monkeypatch.context() as patch,
         pytest.raises(jr.PartialWriteError, match="full check") as caught,
     ):
-        patch.setattr(CpuKernels, "write", lambda *args: [-leaf for leaf in args[-1]])
+        patch.setattr(cpu, "set_words", lambda batch, leaves, runs: [-leaf for leaf in leaves])
         sub.pull(on_device(STATES[0]), donate=True)
     assert sub.version is None
     assert_same_bits(sub.pull(caught.value.weights), STATES[1])
@@ -210,7 +210,7 @@ def test_large_updates_spool_to_disk_and_a_full_disk_loses_nothing(tmp_path, mon
     assert_same_bits(jr.Subscriber(tmp_path).pull(abstract(old)), step(new))
 
 
-def test_a_disk_that_fills_after_a_donation_loses_nothing(tmp_path, monkeypatch):
+def test_a_pull_with_more_changes_than_memory_allows_at_once_needs_no_disk(tmp_path, monkeypatch):
     states = [noise((1024, 1024), "uint16")]
     states += [step(states[0], 1e-5)] * 2
     states[2] = states[1] + (np.arange(1024) < 200).astype("uint16")[:, None]
@@ -218,7 +218,6 @@ def test_a_disk_that_fills_after_a_donation_loses_nothing(tmp_path, monkeypatch)
     for state in states:
         pub.publish(state)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    assert_pull_refused(tmp_path, states[1], "Could not spool")
     assert_same_bits(jr.Subscriber(tmp_path).pull(on_device(states[0]), donate=True), states[2])
 
 

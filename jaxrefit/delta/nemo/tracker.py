@@ -1,7 +1,6 @@
 """A sender's baseline of named tensors, which moves only when a sync has succeeded."""
 
 import difflib
-import math
 import os
 import threading
 from collections import Counter
@@ -17,12 +16,12 @@ from jaxrefit.arrays.programs import values_program
 from jaxrefit.arrays.sharding import Array, ShardedSpec, concrete_spec
 from jaxrefit.arrays.tree import Tree
 from jaxrefit.core.boxes import ravel, unravel
-from jaxrefit.core.dtypes import host_values, words_per_element
+from jaxrefit.core.dtypes import host_values
 from jaxrefit.core.errors import InputError, MismatchError, RefitError, check_choice, check_count
+from jaxrefit.core.mapped import MappedFiles
 from jaxrefit.core.schema import LeafInfo
-from jaxrefit.core.spool import Spool
-from jaxrefit.delta.baseline import BASELINES, MappedFiles, WordCopy
-from jaxrefit.delta.encoder import Diff
+from jaxrefit.delta.baseline import BASELINES, WordCopy
+from jaxrefit.delta.diff import select
 from jaxrefit.delta.nemo.payload import (
     NamedTensor,
     PreparedTensorPayload,
@@ -32,7 +31,8 @@ from jaxrefit.delta.nemo.payload import (
     payload_dtype,
     sparse_operation,
 )
-from jaxrefit.wire.tiles import Tile
+from jaxrefit.delta.selection import Findings
+from jaxrefit.wire.tables import Table
 
 # Each field with its default. Those of NeMo RL's transport are accepted, and have no effect here.
 _UNUSED = object()
@@ -138,7 +138,7 @@ class DeltaCompressionTracker:
 
         self._memory, self._files = settings.baseline, MappedFiles(settings.mmap_dir)
         self._copies: dict[str, WordCopy] = {}
-        self._pending: dict[str, list[Tile]] = {}
+        self._pending: dict[str, list[Table]] = {}
         self._lock = threading.RLock()
         self._committer = ThreadPoolExecutor(1, thread_name_prefix="jaxrefit-commit")
         self._commits: list[Future[None]] = []
@@ -149,11 +149,12 @@ class DeltaCompressionTracker:
 
     def snapshot_baseline(self, tensors: Iterable[NamedTensor]) -> None:
         """Copies tensors into the baseline, and drops what was pending for their names."""
-        for name, tensor, spec in _checked(tensors):
+        for name, tensor, _ in _checked(tensors):
             with self._lock:
                 self._wait_for_commits()
                 self._pending.pop(name, None)
-                tree, copy = _tree_of(name, tensor, spec), self._copies.pop(name, None)
+                tree = Tree.of_leaf(name, tensor)
+                copy = self._copies.pop(name, None)
                 if copy is not None and copy.tree.is_like(tree):
                     for batch in tree.batches:
                         copy.store(batch, tree)
@@ -172,11 +173,11 @@ class DeltaCompressionTracker:
             for name, tensor, spec in _checked(tensors):
                 self._check_against_baseline(name, spec)
                 total += tensor.size
-                tiles = pending[name] = self._diff(name, tensor, spec)
-                if tiles:
+                tables = pending[name] = self._diff(name, tensor)
+                if tables:
                     overwrite = name in self.overwrite_names
                     operation = sparse_operation("overwrite" if overwrite else self.encoding)
-                    changes = _locations_and_values(tiles, self._copies[name], operation)
+                    changes = _locations_and_values(tables, self._copies[name], operation)
                     infos.append((name, spec.abstract(), *changes, operation))
             payload = encode_sparse_infos(infos)
             changed = _add_samples(payload[2], self.verification_samples)
@@ -198,12 +199,13 @@ class DeltaCompressionTracker:
         with self._lock:
             self._pending = {}
 
-    def _diff(self, name: str, tensor: Array, spec: ShardedSpec) -> list[Tile]:
-        tree, copy = _tree_of(name, tensor, spec), self._copies[name]
+    def _diff(self, name: str, tensor: Array) -> list[Table]:
+        tree = Tree.of_leaf(name, tensor)
+        copy = self._copies[name]
         copy.follow_specs(tree)
-        with Diff(copy, np.zeros((1, 2), np.uint32), tree, "fast") as diff, Spool(math.inf) as kept:
-            diff.settle(None, detach=False)
-            return [tile.spooled(kept) for tile in diff.tiles()]
+        findings = Findings(len(copy.layout.shards))
+        found = select(tree.bundles, copy, tree, copy.layout, np.zeros(1, bool), findings)
+        return [selected.table for selected in found if selected.table.shards.size]
 
     def _check_against_baseline(self, name: str, spec: ShardedSpec) -> None:
         if name not in self._copies:
@@ -216,11 +218,12 @@ class DeltaCompressionTracker:
                 f"{found.describe()}. Send it whole, and give it to snapshot_baseline."
             )
 
-    def _commit(self, pending: dict[str, list[Tile]]) -> None:
+    def _commit(self, pending: dict[str, list[Table]]) -> None:
         # A name has a baseline again only once it has moved, so a failure leaves none half-way.
         copies = {name: self._copies.pop(name) for name in pending}
         for name, copy in copies.items():
-            copy.add((bundle, pending[name]) for bundle in copy.tree.bundles)
+            if pending[name]:
+                copy.add(pending[name])
             self._copies[name] = copy
 
     def _wait_for_commits(self) -> None:
@@ -250,7 +253,7 @@ class _BaselineView(Mapping[str, Array]):
                     values_program(spec)(copy.load(*copy.tree.batches))
                 )
             else:
-                value = host_values(copy.words(0), spec.shape, spec.dtype)
+                value = host_values(copy.words(0).copy(), spec.shape, spec.dtype)
         if isinstance(value, np.ndarray):
             value.flags.writeable = False  # It is a copy, so a write would be lost.
         return value
@@ -285,26 +288,28 @@ def _checked(tensors: Iterable[NamedTensor]) -> Iterator[tuple[str, Array, Shard
         yield name, tensor, concrete_spec(tensor, (name,))
 
 
-def _tree_of(name: str, tensor: Array, spec: ShardedSpec) -> Tree:
-    return Tree([((name,),)], [spec], [tensor])
-
-
 def _locations_and_values(
-    tiles: list[Tile], baseline: WordCopy, operation: SparseOperation
+    tables: list[Table], baseline: WordCopy, operation: SparseOperation
 ) -> tuple[np.ndarray, np.ndarray]:
     (spec,) = baseline.tree.specs
-    columns = []
-    for tile in tiles:
-        in_box, word_diffs = tile.changes(spec.word_dtype)
-        axes = zip(unravel(in_box, tile.region.shape), tile.region.start, strict=True)
-        columns.append((ravel([x + start for x, start in axes], spec.word_shape), word_diffs))
-    positions, word_diffs = map(np.concatenate, zip(*columns, strict=True))
+    positions_by_run = []
+    diffs_by_run = []
+    for table in tables:
+        for shard, start, end in zip(table.shards, table.starts, table.ends, strict=True):
+            in_shard = unravel(table.indices[start:end].astype(np.int64), spec.shard_shape)
+            in_leaf = [x + origin for x, origin in zip(in_shard, spec.origins[shard], strict=True)]
+            positions_by_run.append(ravel(in_leaf, spec.word_shape))
+            diffs_by_run.append(table.diffs[start:end])
+    positions = np.concatenate(positions_by_run)
+    order = np.argsort(positions, kind="stable")
+    positions = positions[order]
+
     old = baseline.words(0).take(positions)
-    new = old + word_diffs
-    order, width = np.argsort(positions, kind="stable"), words_per_element(spec.dtype)
-    words = (old ^ new if operation == "xor" else new)[order]
+    new = old + np.concatenate(diffs_by_run)[order]
+    words = old ^ new if operation == "xor" else new
+    width = spec.words_per_element
     integer = integer_dtype_for_element_size(spec.dtype.itemsize)
-    return positions[order][::width] // width, words.view(integer)
+    return positions[::width] // width, words.view(integer)
 
 
 def _add_samples(items: list[dict[str, Any]], wanted: int) -> int:

@@ -22,7 +22,7 @@ from jaxrefit.files import safetensors_io
 from jaxrefit.files.access import flush, read_json, write_durably
 from jaxrefit.files.safetensors_io import TensorInfo
 from jaxrefit.hf import directory as hf_directory
-from jaxrefit.wire.tiles import decompress
+from jaxrefit.wire.zstd import decompress
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 

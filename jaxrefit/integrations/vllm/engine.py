@@ -29,9 +29,9 @@ from jaxrefit.core.threads import Job
 from jaxrefit.files.safetensors_io import TensorInfo
 from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error, twins_of
 from jaxrefit.integrations.vllm.loader import ModelLoader, Part
+from jaxrefit.replica.host import Buffer
 from jaxrefit.replica.host_subscriber import HostSubscriber, Index
 from jaxrefit.store.records import Manifest
-from jaxrefit.wire.partition import Buffer
 
 _ADVICE = (
     "The store must hold the tensors of the server's checkpoint. A Publisher's export= and dtype= "
@@ -184,31 +184,30 @@ class _RankSubscriber(HostSubscriber):
 
     def stage(self, version: int | None) -> Staged:
         self.pull(version)
-        replica = self._replica
-        assert replica is not None and self._manifest is not None
-        sums = replica.weights.leaf_sums
+        held = self._held
+        assert held is not None and self._manifest is not None
+        sums = held.leaf_sums
         for name, (first, *others) in self._sources.items():
             if any((sums[leaf] != sums[first]).any() for leaf in others):
                 raise tie_error(name, self._ties, "The server's checkpoint")
         parts = {
-            name: [Part(_to_torch(replica.view(x)), _patch(x)) for x in buffers]
-            for name, buffers in replica.held.items()
+            name: [Part(_to_torch(x.values), _patch(x)) for x in buffers]
+            for name, buffers in held.buffers.items()
         }
         return Staged(self._manifest, parts)
 
     def usage(self) -> dict[str, Any]:
         """The size of this rank's copy, and the report of its last pull."""
-        replica, report = self._replica, self.last_pull
+        report = self.last_pull
         return {
-            "host_bytes": 0 if replica is None else replica.weights.nbytes,
+            "host_bytes": 0 if self._held is None else self._held.shards.nbytes,
             "last_pull": None if report is None else report.metrics(),
         }
 
     def note_loaded(self) -> None:
         """The model now has the host's words, so the next patch starts from these."""
-        assert self._replica is not None
-        for buffer in self._replica.weights.partition.buffers.values():
-            buffer.written = []
+        assert self._held is not None
+        self._held.shards.record_writes()
 
     def note_served(self) -> None:
         self._report_serving()
@@ -271,10 +270,10 @@ def _frozen_names(patterns: str | list[str] | None, names: Collection[str]) -> s
 def _patch(buffer: Buffer) -> tuple[torch.Tensor, torch.Tensor] | None:
     if buffer.written is None:
         return None
-    indices = np.concatenate([np.zeros(0, np.uint32), *buffer.written])
+    index_dtype = np.int32 if buffer.words.size < 2**31 else np.int64
+    indices = np.concatenate([np.zeros(0, index_dtype), *buffer.written], dtype=index_dtype)
     words = buffer.words.reshape(-1).take(indices)
-    signed = [torch.from_numpy(x.view(f"i{x.itemsize}")) for x in (indices, words)]
-    return signed[0], signed[1]
+    return torch.from_numpy(indices), torch.from_numpy(words.view(f"i{words.itemsize}"))
 
 
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype:

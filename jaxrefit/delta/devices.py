@@ -1,0 +1,136 @@
+"""Selecting, checking and adding changes for leaves on accelerators, through ``programs``.
+
+The devices do the work for each word. Only tables cross to the host and back.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jaxrefit.arrays.digest import by_shard
+from jaxrefit.arrays.programs import own_context
+from jaxrefit.arrays.sharding import Array
+from jaxrefit.arrays.tree import Batch, Bundle, Tree
+from jaxrefit.delta import programs
+from jaxrefit.delta.reading import Source
+from jaxrefit.delta.rounds import round_rows, rounds_of
+from jaxrefit.delta.selection import Findings, Selected
+from jaxrefit.wire.layout import Layout
+from jaxrefit.wire.tables import Runs, Table
+
+
+def select(
+    bundles: Iterable[Bundle],
+    old: Source,
+    new: Tree,
+    layout: Layout,
+    is_whole: np.ndarray | None,
+    findings: Findings,
+) -> Iterator[Selected]:
+    """Compares bundles on their devices. See ``diff.select``."""
+    for bundle in bundles:
+        for batch in bundle.batches:
+            sides = old.load(batch), new.load(batch)
+            yield from _select_in_batch(bundle, batch, sides, is_whole, findings)
+            del sides
+
+
+def _select_in_batch(
+    bundle: Bundle,
+    batch: Batch,
+    sides: tuple[list[jax.Array], list[jax.Array]],
+    is_whole: np.ndarray | None,
+    findings: Findings,
+) -> Iterator[Selected]:
+    spec = batch.spec
+    mark = programs.mark_program(spec)
+    cursor = mark.place(programs.first_cursor(spec))
+    masks, ends, summary = mark(sides, cursor)
+    totals = by_shard(mark.fetch(summary))
+    findings.new_sums[batch.shards] = totals[:, :2]
+    findings.has_new_sums[batch.shards] = True
+    findings.counts[batch.shards] = totals[:, 2]
+
+    counts = findings.counts[batch.shards].reshape(-1, spec.shards)
+    if is_whole is None:
+        is_listed = 2 * counts.sum(axis=1) <= spec.shards * spec.shard_size
+    else:
+        is_listed = ~is_whole[list(batch.indices)]
+    listed = counts * is_listed[:, None]  # [leaves, shards]
+    findings.listed[batch.shards] = listed.reshape(-1)
+
+    program = programs.select_program(spec)
+    slots = programs.select_slots(spec)
+    numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape)
+    starts = np.arange(len(batch.indices)) * slots
+    words_per_change = len(batch.indices) * spec.shard_size / np.maximum(listed.sum(axis=0), 1)
+
+    def start_rounds(cursor: jax.Array) -> Iterator[tuple[int, list[jax.Array]]]:
+        for skipped in range(0, listed.max(), slots):
+            *results, cursor = program(sides, masks, ends, cursor)
+            yield skipped, results
+
+    # Each round is started before the last one is fetched, so the devices and the host overlap.
+    for started, _ in itertools.pairwise(itertools.chain(start_rounds(cursor), [None])):
+        assert started is not None
+        skipped, results = started
+        indices, diffs, gains = map(program.fetch, results)
+        findings.gains[batch.shards] += by_shard(gains) * is_listed.repeat(spec.shards)[:, None]
+        for shard, in_round in enumerate(np.clip(listed - skipped, 0, slots).T):
+            # A TPU's host copy need not be in row-major order, which `ravel` makes it.
+            arrays = indices[shard].ravel(), diffs[shard].ravel()
+            table = Table(numbers[:, shard].copy(), starts, starts + in_round, *arrays)
+            compared = in_round.sum() * words_per_change[shard]
+            yield Selected(bundle, shard, table.only(in_round > 0), compared)
+
+
+def check(batch: Batch, leaves: list[jax.Array], runs: Runs) -> np.ndarray:
+    """What some runs of diffs would add to the sums of a batch's shards."""
+    spec = batch.spec
+    program = programs.check_program(spec)
+    origins = program.place(spec.origins.astype(np.uint32))
+    gains = np.zeros((len(leaves) * spec.shards, 2), np.uint32)
+    rounds = rounds_of(batch, runs, programs.add_slots(spec))
+    started = (program(leaves, *tables, origins) for tables in rounds)
+    for result, _ in itertools.pairwise(itertools.chain(started, [None])):
+        assert result is not None
+        gains += by_shard(program.fetch(result))
+    return gains
+
+
+def add(batch: Batch, leaves: list[Array], runs: Runs) -> list[Array]:
+    """A batch's leaves, or their words, after some runs of diffs. It donates ``leaves``."""
+    program = programs.add_program(batch.spec)
+    for tables in rounds_of(batch, runs, programs.add_slots(batch.spec)):
+        jax.block_until_ready(leaves[-1])  # Or all the rounds' arrays would pile up on the devices.
+        leaves = program(leaves, *tables)
+    return leaves
+
+
+def warm_up_selecting(batch: Batch, old: list[jax.Array], new: list[jax.Array]) -> None:
+    """Compiles the programs of ``select``, by running them."""
+    mark = programs.mark_program(batch.spec)
+    cursor = mark.place(programs.first_cursor(batch.spec))
+    masks, ends, _ = mark((old, new), cursor)
+    jax.block_until_ready(programs.select_program(batch.spec)((old, new), masks, ends, cursor))
+
+
+def warm_up_writing(batch: Batch) -> None:
+    """Compiles the programs of ``check`` and ``add``."""
+    spec = batch.spec
+    leaves = [spec.abstract()] * len(batch.indices)
+    rows = round_rows(spec, len(leaves), programs.add_slots(spec))
+    origin = ((len(spec.shard_shape),), np.dtype(np.uint32))
+    programs.check_program(spec).compile(leaves, *rows, origin)
+    programs.add_program(spec).compile(leaves, *rows)
+
+
+def warm_up_baseline(batch: Batch, words: list[jax.Array], leaves: list[jax.Array]) -> None:
+    """Compiles the two programs that move a baseline on the devices."""
+    spec = batch.spec
+    rows = round_rows(spec, len(words), programs.add_slots(spec))
+    programs.add_program(spec).compile(words, *rows)
+    with own_context(spec):
+        programs.copy_program(spec).jitted.lower(words, tuple(leaves)).compile()

@@ -1,0 +1,100 @@
+"""Between tables, whose indices count through shards, and tiles, which count through regions.
+
+``pack`` is the last step of a writer, and ``unpack`` the first of a reader. One call of either
+handles many tiles.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxrefit.core import boxes
+from jaxrefit.wire import cells, fast, loops
+from jaxrefit.wire.fast import Changes
+from jaxrefit.wire.layout import Layout
+from jaxrefit.wire.tables import Runs, Table
+from jaxrefit.wire.tiles import Region, Tile
+
+
+def pack(tables: Sequence[Table], layout: Layout, density: float | None) -> list[Tile]:
+    """The ``fast`` tiles of changes to the same box of some leaves that are alike.
+
+    Args:
+        tables: Their runs for one leaf must rise from each table to the next.
+        density: The share of the words that changed, which decides how finely the box is cut into
+            cells. None leaves it whole.
+    """
+    runs = Runs.of(tables, "diffs")
+    shards, places = np.unique(runs.shards, return_inverse=True)
+    leaves = tuple(layout.leaves[shards].tolist())
+    box = layout.shards[shards[0]].box
+    shape = cell = boxes.shape_of(box)
+    if density is not None:
+        leaf_shape = layout.schema.leaves[leaves[0]].word_shape
+        cell = cells.cell_shape_for_changes(leaf_shape, shape, density * len(leaves))
+    corners = cells.cells(shape, cell, boxes.start_of(box))
+
+    count = int(runs.counts.sum())
+    positions = np.empty(count, np.int64)
+    diffs = np.empty(count, tables[0].diffs.dtype)
+    ends = np.zeros(len(corners), np.int64)
+    loops.boxes.cut_into_cells(
+        runs.counts,
+        runs.index_addresses,
+        runs.value_addresses,
+        places,
+        np.array(shape, np.int64),
+        np.array(cell, np.int64),
+        np.empty(count, np.uint32),
+        np.empty(count, np.int64),
+        positions,
+        diffs,
+        ends,
+    )
+    regions = [Region(leaves, start, shape) for start, shape in corners]
+    return fast.encode(Changes(regions, ends, positions, diffs))
+
+
+def unpack(tiles: Sequence[Tile], layout: Layout) -> Table:
+    """The table of some ``fast`` tiles whose words have one dtype, for a layout's shards.
+
+    Raises:
+        CorruptError: If a tile is malformed.
+    """
+    word = layout.word_dtypes[tiles[0].region.leaves[0]]
+    return place(fast.decode(tiles, word), layout)
+
+
+def place(changes: Changes, layout: Layout) -> Table:
+    """The table of those of some changes that lie in a layout's shards."""
+    regions = changes.regions
+    leaves = np.fromiter(itertools.chain.from_iterable(x.leaves for x in regions), np.int64)
+    first_leaves = np.cumsum([0, *(len(region.leaves) for region in regions)], dtype=np.int64)
+    tile_boxes = boxes.as_array([(region.start, region.shape) for region in regions], layout.axes)
+
+    # Every run has a change, and comes from one leaf of one tile and one of that leaf's shards.
+    room = changes.positions.size * layout.most_copies + 1
+    pairs = int((layout.first_holders[leaves + 1] - layout.first_holders[leaves]).sum())
+    shards = np.empty(min(pairs, room), np.int64)
+    ends = np.empty_like(shards)
+    indices = np.empty(room, layout.index_dtype)
+    diffs = np.empty(room, changes.diffs.dtype)
+    runs = loops.boxes.place_in_shards(
+        tile_boxes,
+        changes.ends,
+        first_leaves,
+        leaves,
+        changes.positions,
+        changes.diffs,
+        layout.first_holders,
+        layout.holders,
+        layout.boxes,
+        layout.frames,
+        layout.ranks,
+        shards,
+        ends,
+        indices,
+        diffs,
+    )
+    return Table.end_to_end(shards[:runs], ends[:runs], indices, diffs)
