@@ -1,19 +1,20 @@
 """The words of leaves' shards in host memory. On CPU they are read where they lie."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxrefit.arrays.jax_compat import is_row_major
+from jaxrefit.arrays.jax_compat import are_row_major
 from jaxrefit.arrays.programs import fetch_shards, shard_arrays, words_program
 from jaxrefit.arrays.sharding import Array, ShardedSpec
-from jaxrefit.arrays.transfers import to_device
 from jaxrefit.core.boxes import address_of
 from jaxrefit.core.dtypes import DTYPES, host_words, itemsize_bits
 
 LeafShards = Sequence[np.ndarray]  # The words of each shard of one leaf, C-contiguous.
+
+_FLOAT32 = DTYPES["float32"]
 
 
 class Located(NamedTuple):
@@ -40,11 +41,12 @@ def host_shards(
 ) -> list[LeafShards]:
     """The words of a batch's leaves, or of some of its members. Wider floats are cast first."""
     members = range(len(leaves)) if members is None else members
+    shards: list[list[np.ndarray]]
     with jax.transfer_guard("allow"):
         if spec.on_host:
             shards = [[np.asarray(leaves[n]).astype(spec.dtype, copy=False)] for n in members]
         else:
-            arrays = to_device(leaves, spec)
+            arrays: list[Any] = list(leaves)
             if any(array.dtype not in (spec.dtype, spec.word_dtype) for array in arrays):
                 arrays = words_program(spec)(arrays)
             shards = fetch_shards([arrays[n] for n in members], spec)
@@ -60,18 +62,18 @@ def locate(leaves: Sequence[Array], spec: ShardedSpec, *, keeps_masters: bool = 
     if spec.on_host or spec.home.platform != "cpu" or not holds_words:
         return Located.of(host_shards(leaves, spec))
 
-    arrays = to_device(leaves, spec)
-    are_masters = [array.dtype not in (spec.dtype, spec.word_dtype) for array in arrays]
-    if any(are_masters):
-        dtypes = {array.dtype for array in arrays} - {spec.dtype}
-        can_keep = spec.dtype == DTYPES["bfloat16"] and dtypes == {DTYPES["float32"]}
-        if not (keeps_masters and can_keep):
-            arrays = words_program(spec)(arrays)
-            are_masters = [False] * len(arrays)
-    if not all(map(is_row_major, arrays)):
+    arrays: list[Any] = list(leaves)
+    dtypes = [array.dtype for array in arrays]
+    wider = set(dtypes) - {spec.dtype, spec.word_dtype}
+    are_masters = np.zeros(len(arrays) * spec.shards, bool)
+    if keeps_masters and wider == {_FLOAT32} and spec.dtype == DTYPES["bfloat16"]:
+        are_masters = np.repeat([dtype == _FLOAT32 for dtype in dtypes], spec.shards)
+    elif wider:
+        arrays = words_program(spec)(arrays)
+    if not are_row_major(arrays):
         return Located.of(host_shards(arrays, spec))
 
-    jax.block_until_ready(arrays)
-    shards = [shard for array in arrays for shard in shard_arrays(array, spec)]
-    addresses = np.array([shard.unsafe_buffer_pointer() for shard in shards], np.int64)
-    return Located(addresses, np.repeat(are_masters, spec.shards), shards)
+    if spec.sharding is not None and spec.sharding.num_devices > 1:
+        arrays = [shard for array in arrays for shard in shard_arrays(array, spec)]
+    addresses = [shard.unsafe_buffer_pointer() for shard in jax.block_until_ready(arrays)]
+    return Located(np.array(addresses, np.int64), are_masters, arrays)

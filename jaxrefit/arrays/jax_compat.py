@@ -81,12 +81,13 @@ def default_memory_layout(device: Any, shape: tuple[int, ...], dtype: np.dtype) 
         return None
 
 
-def is_row_major(array: jax.Array) -> bool:
-    """Whether the shards of an array on CPU lie in memory as NumPy's would by default."""
-    return _is_row_major(array._pjrt_layout)  # type: ignore[attr-defined]
+def are_row_major(arrays: Sequence[jax.Array]) -> bool:
+    """Whether the shards of some arrays on CPU lie in memory as NumPy's would by default."""
+    # The public `Array.format` takes ten times as long.
+    return all(_is_row_major(array._pjrt_layout) for array in arrays)  # type: ignore[attr-defined]
 
 
-@functools.lru_cache(maxsize=256)  # The public `Array.format` does this anew for every array.
+@functools.lru_cache(maxsize=256)
 def _is_row_major(pjrt_layout: Any) -> bool:
     layout = Layout.from_pjrt_layout(pjrt_layout)
     return not layout.tiling and list(layout.major_to_minor) == sorted(layout.major_to_minor)

@@ -182,6 +182,9 @@ def _with_memory_layout(spec: ShardedSpec, layout: Any) -> ShardedSpec:
     return spec if is_default else dataclasses.replace(spec, memory_layout=layout)
 
 
+# The classes that were found to be those of concrete JAX arrays. Finding that out is slow.
+_ARRAY_TYPES: set[type] = set()
+
 intern_spec = functools.lru_cache(maxsize=4096)(ShardedSpec)
 
 
@@ -198,6 +201,8 @@ def spec_of(leaf: Any, path: Path, *, may_span: bool = False) -> ShardedSpec:
 
 def _spec_of(leaf: Any, path: Path) -> ShardedSpec:
     try:
+        if type(leaf) in _ARRAY_TYPES and not leaf.is_deleted():
+            return _checked_spec(leaf.shape, leaf.dtype, pinned_sharding(leaf), False)
         if isinstance(leaf, jax.core.Tracer):
             raise InputError("expected an array, found a tracer. Call jaxrefit outside jax.jit.")
         if isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray):
@@ -215,6 +220,7 @@ def _spec_of(leaf: Any, path: Path) -> ShardedSpec:
                 "expected a live array, found one that was donated or deleted. "
                 "Use the weights that the donating call returned."
             )
+        _ARRAY_TYPES.add(type(leaf))
         return _checked_spec(leaf.shape, leaf.dtype, pinned_sharding(leaf), False)
     except InputError as error:
         raise InputError(f"{format_path(path)}: {error}") from None

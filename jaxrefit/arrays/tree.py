@@ -148,7 +148,7 @@ _shared_structure = functools.lru_cache(maxsize=16)(Structure)
 class Tree:
     """Leaves with their paths and specs.
 
-    A leaf may be of a wider dtype than its spec's; programs cast it as they read it.
+    Each leaf lies where its spec says. It may be of a wider dtype, and is then cast as it is read.
     """
 
     paths: Sequence[tuple[Path, ...]]
@@ -236,7 +236,8 @@ class Tree:
 
     def load(self, batch: Batch) -> list[jax.Array]:
         """A batch's leaves, as arguments for a program."""
-        return to_device(self.fetch(batch), batch.spec)
+        leaves: Any = self.fetch(batch)
+        return to_device(leaves, batch.spec) if batch.spec.on_host else list(leaves)
 
     def shards(self, batch: Batch, members: Sequence[int] | None = None) -> list[LeafShards]:
         """The words of each shard of a batch's leaves, or of some of its members, on the host."""

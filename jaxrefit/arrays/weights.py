@@ -1,12 +1,13 @@
 """Any kind of weights as a flat list of named leaves, and back."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Integral
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -44,21 +45,58 @@ class Flat:
 
 def flatten(weights: Any) -> Flat:
     """Flattens a pytree, an ``nnx.State`` or a module, less RNG state, caches and intermediates."""
-    walk = _Walk()
-    build = walk.tree(weights, [()])
-    for first, second in pairwise(sorted(path for paths in walk.paths for path in paths)):
+    leaves, treedef = _flatten_plainly(weights)
+    if treedef is not None:
+        paths, order, inverse = _plain_structure(treedef)
+        build = treedef.unflatten
+        others = []
+    else:
+        walk = _Walk()
+        build = walk.tree(weights, [()])
+        paths, order, inverse = _in_order(walk.paths)
+        leaves = walk.leaves
+        others = walk.others
+
+    def rebuild(new: Sequence[Any]) -> Any:
+        return build([new[i] for i in inverse])
+
+    return Flat([leaves[i] for i in order], list(paths), rebuild, others)
+
+
+class _Order(NamedTuple):
+    """Sorted paths, the leaf that each was found as, and the place that each leaf was sorted to."""
+
+    paths: list[tuple[Path, ...]]
+    order: list[int]
+    inverse: list[int]
+
+
+def _in_order(paths_by_leaf: list[tuple[Path, ...]]) -> _Order:
+    for first, second in pairwise(sorted(path for paths in paths_by_leaf for path in paths)):
         if first == second:
             raise InputError(
                 f"Two leaves have the path {format_path(first)}, as the keys 0 and '0' would. "
                 "Rename one of them."
             )
-    order = sorted(range(len(walk.leaves)), key=lambda i: walk.paths[i][0])
+    order = sorted(range(len(paths_by_leaf)), key=lambda i: paths_by_leaf[i][0])
+    return _Order([paths_by_leaf[i] for i in order], order, np.argsort(order).tolist())
 
-    def rebuild(leaves: Sequence[Any]) -> Any:
-        return build([leaves[i] for i in np.argsort(order).tolist()])
 
-    names = [walk.paths[i] for i in order]
-    return Flat([walk.leaves[i] for i in order], names, rebuild, walk.others)
+def _flatten_plainly(weights: Any) -> tuple[list[Any], Any]:
+    """``jax.tree.flatten`` of arrays in plain dicts, lists and tuples. Others have no treedef."""
+    with contextlib.suppress(TypeError, ValueError):  # The full walk explains what is wrong.
+        leaves, treedef = jax.tree.flatten(weights, lambda x: type(x) not in (dict, list, tuple))
+        one_of_each_type = {type(leaf): leaf for leaf in leaves}
+        if all(isinstance(leaf, _ARRAYS) for leaf in one_of_each_type.values()):
+            return leaves, treedef
+    return [], None
+
+
+@functools.lru_cache(maxsize=8)  # Each step brings the same tree, and naming its leaves is slow.
+def _plain_structure(treedef: Any) -> _Order:
+    walk = _Walk()
+    walk.tree(treedef.unflatten(range(treedef.num_leaves)), [()])
+    return _in_order(walk.paths)
 
 
 def has_modules(weights: Any) -> bool:

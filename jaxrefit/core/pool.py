@@ -27,8 +27,8 @@ def submit(job: Callable[[], T]) -> Future[T]:
         return future
 
 
-def run_in_order(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
-    """The results of jobs, of which only a few more than there are threads exist at a time.
+def run_in_order(jobs: Iterable[Callable[[], T]], *, spare: int = 1) -> Generator[T, None, None]:
+    """The results of jobs, of which only ``spare`` more than there are threads wait at a time.
 
     ``jobs`` is read on the caller's thread. No job is still running once this has raised or been
     closed.
@@ -38,7 +38,7 @@ def run_in_order(jobs: Iterable[Callable[[], T]]) -> Generator[T, None, None]:
         for job in jobs:
             running.append(submit(job))
             del job
-            if len(running) > THREADS + 1:
+            if len(running) > THREADS + spare:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

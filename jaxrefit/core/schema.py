@@ -5,7 +5,7 @@ import functools
 import json
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,6 +56,12 @@ class Schema:
     def words(self) -> np.ndarray:
         """The number of words in each leaf."""
         return np.array([math.prod(leaf.word_shape) for leaf in self.leaves], np.int64)
+
+    @functools.cached_property
+    def kinds(self) -> list[int]:
+        """For each leaf, a number that it shares with the leaves of its shape and dtype."""
+        numbers: dict[tuple[Any, ...], int] = {}
+        return [numbers.setdefault(leaf[1:], len(numbers)) for leaf in self.leaves]
 
     @functools.cached_property
     def nbytes(self) -> int:

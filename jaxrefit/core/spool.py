@@ -1,6 +1,5 @@
 """A place to keep arrays until they are needed, in bounded memory."""
 
-import math
 import os
 import tempfile
 import threading
@@ -17,14 +16,18 @@ _MOST_BYTES_AT_ONCE = 2**30  # Linux moves at most 2 GiB in one call.
 class Spool:
     """Keeps ``budget`` bytes in memory, and the rest in an unlinked temporary file.
 
-    With ``fall_back``, what the file cannot take stays in memory too. Any thread may use it.
+    Any thread may use it.
     """
 
-    def __init__(self, budget: float, *, fall_back: bool = False) -> None:
-        self._room, self._fall_back = budget, fall_back
+    def __init__(self, budget: int) -> None:
+        self._room = budget
         self._file: IO[bytes] | None = None
         self._end = 0
         self._lock = threading.Lock()
+
+    def has_room(self, size: int) -> bool:
+        """Whether so many more bytes would stay in memory."""
+        return size <= self._room
 
     def keep(self, array: np.ndarray) -> Callable[[], np.ndarray]:
         """Takes an array of integers, and returns the function that gives it back."""
@@ -40,9 +43,6 @@ class Spool:
             while done < size:
                 done += os.pwrite(file.fileno(), data[done:][:_MOST_BYTES_AT_ONCE], offset + done)
         except OSError as error:
-            if self._fall_back:
-                self._room = math.inf
-                return lambda: array
             raise StoreError(
                 f"Could not spool {size} bytes to {tempfile.gettempdir()}: {error}. "
                 "Free some space there, or set TMPDIR."

@@ -87,17 +87,15 @@ class WordCopy:
 
     def add(self, tables: Sequence[Table]) -> None:
         """See ``Shards.add``."""
-        runs = Runs.of(tables, "diffs")
-        in_numpy = []
-        for batch in self.tree.batches:
-            if not has_changes(batch, runs.shards):
-                continue
-            if self._is_on_devices(batch):
-                self._keep(batch, devices.add(batch, batch.pick(self._words), runs))
-            else:
-                in_numpy.append(batch)
+        on_devices = [batch for batch in self.tree.batches if self._is_on_devices(batch)]
+        if on_devices:
+            runs = Runs.of(tables, "diffs")
+            for batch in on_devices:
+                if has_changes(batch, runs.shards):
+                    self._keep(batch, devices.add(batch, batch.pick(self._words), runs))
+        in_numpy = [batch for batch in self.tree.batches if not self._is_on_devices(batch)]
         memory = host_memory(self, in_numpy, self.layout)
-        memory.add(memory.own_runs(tables))
+        memory.add(memory.own_runs(tables) if on_devices else tables)
 
     def store(self, batch: Batch, tree: Tree) -> None:
         """Copies a batch in, over any words that it has. If that fails, those are lost."""

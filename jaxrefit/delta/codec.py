@@ -1,7 +1,11 @@
 """One delta between two trees, as bytes."""
 
+from collections.abc import Sequence
+
 from jaxrefit.arrays.jax_compat import PyTree
-from jaxrefit.arrays.tree import Tree
+from jaxrefit.arrays.sharding import Array
+from jaxrefit.arrays.transfers import to_device
+from jaxrefit.arrays.tree import Batch, Tree
 from jaxrefit.arrays.weights import clone_modules, flatten
 from jaxrefit.core.errors import InputError, MismatchError, check_choice, check_flag
 from jaxrefit.delta.diff import Diff
@@ -11,6 +15,14 @@ from jaxrefit.replica.replica import Replica
 from jaxrefit.wire import container, index
 from jaxrefit.wire.codecs import SPARSE_CODECS
 from jaxrefit.wire.digest import combine
+
+
+class _Moved(Tree):
+    """Leaves that lie anywhere. Each batch is moved to where its spec says as it is read."""
+
+    def fetch(self, batch: Batch) -> Sequence[Array]:
+        leaves = super().fetch(batch)
+        return leaves if batch.spec.on_host else to_device(leaves, batch.spec)
 
 
 def encode_delta(old: PyTree, new: PyTree, *, codec: str = "fast") -> bytes:
@@ -32,7 +44,7 @@ def encode_delta(old: PyTree, new: PyTree, *, codec: str = "fast") -> bytes:
     check_choice("codec", codec, SPARSE_CODECS)
     after = Tree.of(flatten(new))
     before = Tree.of(flatten(old)).aligned(after.schema, "the new weights")
-    before = after.with_leaves(before.leaves)  # Reading it moves it to the new weights' devices.
+    before = _Moved(after.paths, after.specs, before.leaves)
     sums = leaf_sums(before, before)
     with Diff(before, sums, after, codec) as diff:
         diff.settle(diff.counts, reads_in_full=True, detach=False)

@@ -4,8 +4,9 @@ XLA's CPU backend takes many times as long as a compiled loop to find and gather
 loops read these leaves where they lie. Only a write to a JAX array needs a program.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -25,15 +26,16 @@ from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Runs, Table
 
 _PIECE_WORDS = 2**19
-_MOST_WORDS_OF_A_JOB = 2**23
-_CHANGES_OF_A_TABLE = 2**16  # A table ends at the first piece that takes it past so many.
+_WORDS_OF_A_JOB = 2**23
+_SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
+_CHANGES_OF_A_TABLE = 2**17  # A table ends at the first piece that takes it past so many.
 
 # Left on, this pass turns a bf16 scatter on CPU into a float32 one over a copy of the leaf.
 _KEEP_BF16 = {"xla_disable_hlo_passes": "float-normalization-bf16"}
 
 
 class _Pieces(NamedTuple):
-    """Runs of words to compare. The first six arrays are as ``loops.find_changes`` takes them."""
+    """Runs of words to compare. All but ``shards`` are as ``loops.find_changes`` takes them."""
 
     old_addresses: np.ndarray
     new_addresses: np.ndarray
@@ -43,14 +45,28 @@ class _Pieces(NamedTuple):
     limits: np.ndarray
     shards: np.ndarray
 
-    def part(self, some: slice) -> "_Pieces":
-        return _Pieces(*(array[some] for array in self))
+
+class _Job(NamedTuple):
+    """Some pieces of the same shard of a bundle's leaves, and what keeps their memory alive."""
+
+    bundle: Bundle
+    shard: int
+    pieces: _Pieces
+    owners: object
+
+    def part(self, some: slice) -> "_Job":
+        return self._replace(pieces=_Pieces(*[array[some] for array in self.pieces]))
+
+    def split(self, words: int) -> list["_Job"]:
+        """Jobs of about so many words."""
+        return [self.part(some) for some in group_pieces(self.pieces.sizes, words)]
 
 
 class _Compared(NamedTuple):
-    """The changes in some pieces. The table, ``counts`` and ``gains`` have a run for each piece."""
+    """The changes in a job's pieces, with a run, a count and two gains for each piece."""
 
-    selected: Selected
+    job: _Job
+    table: Table
     counts: np.ndarray
     gains: np.ndarray
 
@@ -64,22 +80,23 @@ def select(
     findings: Findings,
 ) -> Iterator[Selected]:
     """Compares bundles on the pool's threads. See ``diff.select``."""
-    jobs = (job for bundle in bundles for job in _jobs(bundle, old, new, layout, is_whole))
-    for results in pool.run_in_order(jobs):
-        for selected, counts, gains in results:
-            table = selected.table
-            is_miscounted = counts == loops.finding.UNCASTABLE
-            findings.is_miscounted[table.shards[is_miscounted]] = True
-            np.add.at(findings.counts, table.shards, counts * ~is_miscounted)
-            np.add.at(findings.listed, table.shards, table.counts)
-            np.add.at(findings.gains, table.shards, gains)
-            yield selected._replace(table=table.only(table.counts > 0))
+    jobs = (job for bundle in bundles for job in _jobs(bundle, old, new, is_whole))
+    columns = []
+    for job, table, counts, gains in _run(jobs, layout):
+        listed = table.counts
+        columns.append((table.shards, counts, listed, gains))
+        yield Selected(job.bundle, job.shard, table.only(listed > 0), int(job.pieces.sizes.sum()))
+
+    # This is done once, since the threads wait while the caller holds the GIL.
+    shards, counts, listed, gains = map(np.concatenate, zip(*columns, strict=True))
+    is_miscounted = counts == loops.finding.UNCASTABLE
+    findings.is_miscounted[shards[is_miscounted]] = True
+    np.add.at(findings.counts, shards, counts * ~is_miscounted)
+    np.add.at(findings.listed, shards, listed)
+    np.add.at(findings.gains, shards, gains)
 
 
-def _jobs(
-    bundle: Bundle, old: Source, new: Tree, layout: Layout, is_whole: np.ndarray | None
-) -> Iterator[Callable[[], list[_Compared]]]:
-    """Each job compares one shard of some leaves, or a part of it."""
+def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -> Iterator[_Job]:
     spec = bundle.spec
     before = [old.locate(batch) for batch in bundle.batches]
     after = [new.locate(batch, keeps_masters=is_whole is None) for batch in bundle.batches]
@@ -87,58 +104,54 @@ def _jobs(
     new_addresses = np.concatenate([located.addresses for located in after])
     are_masters = np.concatenate([located.are_masters for located in after])
 
-    rows, firsts, sizes = cut_into_pieces(
-        np.full(len(bundle.indices), spec.shard_size), _PIECE_WORDS
-    )
+    shard_sizes = np.full(len(bundle.indices), spec.shard_size)
+    rows, firsts, sizes = cut_into_pieces(shard_sizes, _PIECE_WORDS)
     # Until it is known which leaves go whole, a piece that mostly changed is taken to be of one.
     limits = sizes // 2 if is_whole is None else sizes * ~is_whole[list(bundle.indices)][rows]
-    words_of_a_job = min(max(bundle.budget // 4, _PIECE_WORDS), _MOST_WORDS_OF_A_JOB)
-    parts = group_pieces(sizes, words_of_a_job, np.zeros(sizes.size))
     for shard in range(spec.shards):
         own = rows * spec.shards + shard
+        numbers = bundle.shards.start + own
         pieces = _Pieces(
-            old_addresses[own],
-            new_addresses[own],
-            are_masters[own],
-            firsts,
-            sizes,
-            limits,
-            bundle.shards.start + own,
+            old_addresses[own], new_addresses[own], are_masters[own], firsts, sizes, limits, numbers
         )
-        for some in parts:
-            yield functools.partial(
-                _compare, bundle, shard, pieces.part(some), layout, before, after
-            )
+        yield from _Job(bundle, shard, pieces, (before, after)).split(_WORDS_OF_A_JOB)
 
 
-def _compare(
-    bundle: Bundle, shard: int, pieces: _Pieces, layout: Layout, *owners: object
-) -> list[_Compared]:
-    """``owners`` keep the pieces' memory alive for as long as the job exists."""
-    word = bundle.spec.word_dtype
+def _run(jobs: Iterable[_Job], layout: Layout) -> Iterator[_Compared]:
+    """A job ends when its table is full, which bounds the memory. What it leaves is run next."""
+    calls = (functools.partial(_compare, job, layout) for job in jobs)
+    with contextlib.closing(pool.run_in_order(calls, spare=_SPARE_JOBS)) as results:
+        for compared, rest in results:
+            yield compared
+            if rest is not None:
+                words = int(compared.job.pieces.sizes.sum())
+                yield from _run(rest.split(max(words // 2, 1)), layout)
+
+
+def _compare(job: _Job, layout: Layout) -> tuple[_Compared, _Job | None]:
+    """Compares as many of a job's pieces as a table has room for, and returns the rest."""
+    spec = job.bundle.spec
+    pieces = job.pieces
     room = min(pieces.sizes.sum(), _PIECE_WORDS + _CHANGES_OF_A_TABLE) + loops.finding.SPARE_ENTRIES
-    rounded = np.empty(loops.finding.BLOCK_WORDS, word)
+    rounded = np.empty(loops.finding.BLOCK_WORDS, spec.word_dtype)
     indices = np.empty(room, np.uint32)
-    diffs = np.empty(room, word)
-    words = np.empty(room, word)
-    width = dtypes.words_per_element(bundle.spec.dtype)
-
-    results = []
-    while pieces.sizes.size:
-        counts = np.empty_like(pieces.sizes)
-        ends = np.empty_like(pieces.sizes)
-        done = loops.finding.find_changes(
-            *pieces[:-1], width, rounded, indices, diffs, words, counts, ends
-        )
-        listed = slice(ends[done - 1])
-        table = Table.end_to_end(
-            pieces.shards[:done], ends[:done], indices[listed].copy(), diffs[listed].copy()
-        )
-        gains = gains_of(table, words, layout)
-        selected = Selected(bundle, shard, table, int(pieces.sizes[:done].sum()))
-        results.append(_Compared(selected, counts[:done], gains))
-        pieces = pieces.part(slice(done, None))
-    return results
+    diffs = np.empty(room, spec.word_dtype)
+    words = np.empty(room, spec.word_dtype)
+    counts = np.empty_like(pieces.sizes)
+    ends = np.empty_like(pieces.sizes)
+    done = loops.finding.find_changes(
+        *pieces[:-1], spec.words_per_element, rounded, indices, diffs, words, counts, ends
+    )
+    listed = slice(ends[done - 1])
+    table = Table.end_to_end(
+        pieces.shards[:done], ends[:done], indices[listed].copy(), diffs[listed].copy()
+    )
+    gains = gains_of(table, words, layout)
+    if done == counts.size:
+        return _Compared(job, table, counts, gains), None
+    return _Compared(job.part(slice(done)), table, counts[:done], gains), job.part(
+        slice(done, None)
+    )
 
 
 def set_words(batch: Batch, leaves: list[Array], runs: Runs) -> list[Array]:

@@ -265,7 +265,7 @@ class Diff:
                     yield functools.partial(run, tile, job)
 
         ranked = []
-        for tile, result in pool.run_in_order(jobs()):
+        for tile, result in pool.run_in_order(jobs(), spare=pool.THREADS + 4):
             if result is None:
                 yield from encoding.smaller(tile, ranked)
                 ranked = []

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -97,14 +98,13 @@ class BoxReader:
         self._source = source
         self._bundles = bundles
         self._layout = layout
-        self._ends = np.array([bundle.shards.stop for bundle in bundles])
-        self._memories: dict[tuple[int, ...], HostMemory] = {}
+        self._ends = [bundle.shards.stop for bundle in bundles]
+        self._memories: dict[frozenset[int], HostMemory] = {}
         self._lock = threading.Lock()
 
     def __call__(self, leaf: int, box: Box) -> tuple[np.ndarray, np.ndarray | None]:
         # The copies of a tied leaf may lie in different bundles.
-        numbers = self._ends.searchsorted(self._layout.shards_of(leaf), "right")
-        key = tuple(dict.fromkeys(numbers.tolist()))
+        key = frozenset(bisect_right(self._ends, shard) for shard in self._layout.shards_of(leaf))
         with self._lock:
             if key not in self._memories:
                 if len(self._memories) > 2:

@@ -170,15 +170,23 @@ class ArrayShards:
             if batch.spec.on_host:
                 self._add_to_numpy(batch, tables)
 
+        # Every batch is started before the first is waited for, so devices and host overlap.
         on_cpu = [batch for batch in in_host_memory if not batch.spec.on_host]
-        if on_cpu:
-            runs = Runs.of(self._with_new_words(tables, on_cpu), "words")
-            for batch in on_cpu:
-                self._replace_all(batch, cpu.set_words(batch, self._writable(batch), runs))
-        if on_devices:
-            runs = Runs.of(tables, "diffs")
-            for batch in on_devices:
-                self._replace_all(batch, devices.add(batch, self._writable(batch), runs))
+        started = []
+        try:
+            if on_cpu:
+                runs = Runs.of(self._with_new_words(tables, on_cpu), "words")
+                for batch in on_cpu:
+                    started.append((batch, cpu.set_words(batch, self._writable(batch), runs)))
+            if on_devices:
+                runs = Runs.of(tables, "diffs")
+                for batch in on_devices:
+                    started.append((batch, devices.add(batch, self._writable(batch), runs)))
+        finally:
+            for batch, leaves in started:
+                jax.block_until_ready(leaves)  # A leaf that a device failed to write is lost.
+                for i, leaf in zip(batch.indices, leaves, strict=True):
+                    self._replace(i, leaf)
 
     def put(self, whole: WholeLeaves, sums: np.ndarray) -> None:
         for batch in progress(self._tree.batches, "loading an anchor", verbose=whole.is_anchor):
@@ -326,21 +334,16 @@ class ArrayShards:
         leaves = {i: built.get(i, self._leaves[i]) for i in batch.indices}
         return read_sums(self._tree.with_leaves(leaves), [batch], self.layout)
 
-    def _replace_all(self, batch: Batch, leaves: list[Array]) -> None:
-        jax.block_until_ready(leaves)  # A leaf that a device failed to write is never taken up.
-        for i, leaf in zip(batch.indices, leaves, strict=True):
-            self._replace(i, leaf)
-
     def _replace(self, index: int, leaf: Array) -> None:
         old = self._leaves[index]
         self._leaves[index] = leaf
         if self._is_consumable[index] and not isinstance(old, np.ndarray):
             is_given = old is self._given[index]
             self._has_donated |= is_given
+            old.delete()
             # A share has the buffers of the caller's array, and they last as long as either does.
-            for array in (old, self._flat.leaves[index]) if is_given else (old,):
-                if not array.is_deleted():
-                    array.delete()
+            if is_given and self._processes:
+                self._flat.leaves[index].delete()
         self._is_consumable[index] = True
         self._is_private[index] = not isinstance(leaf, np.ndarray)
 

@@ -1,6 +1,7 @@
 """Weights in NumPy arrays of our own, which updates write to in place."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,12 +11,13 @@ from jaxrefit.core import boxes
 from jaxrefit.core.boxes import Box
 from jaxrefit.core.dtypes import host_values, host_words, words_per_element
 from jaxrefit.core.schema import Schema
-from jaxrefit.replica.memory import HostMemory
+from jaxrefit.replica.memory import HostMemory, group_pieces
 from jaxrefit.replica.partition import Partition
 from jaxrefit.replica.whole import WholeLeaves
 from jaxrefit.store.records import check_allocatable
 from jaxrefit.wire.tables import Table
 
+_BLOCK_BYTES = 2**25
 _DENSEST_RECORD = 1 / 16  # Past this share of a buffer, copying it whole is as quick as patching.
 
 
@@ -48,7 +50,7 @@ class HostShards:
         self.grid = partition.grid
         self.nbytes = layout.nbytes
         check_allocatable(layout.schema, self.nbytes)
-        self.buffers = {frame: _allocate(layout.schema, *frame) for frame in partition.frames}
+        self.buffers = _allocate(layout.schema, partition.frames)
         self._buffer_of = [self.buffers[shard.leaf, shard.frame] for shard in layout.shards]
         addresses = [boxes.address_of(buffer.words) for buffer in self._buffer_of]
         self._memory = HostMemory(layout, np.array(addresses, np.int64), self.buffers)
@@ -142,8 +144,21 @@ class HostShards:
                 buffer.written = None
 
 
-def _allocate(schema: Schema, leaf: int, box: Box) -> Buffer:
-    info = schema.leaves[leaf]
-    words = np.zeros(boxes.shape_of(box), info.word_dtype)
-    shape = (*words.shape[:-1], words.shape[-1] // words_per_element(info.dtype))
-    return Buffer(words, host_values(words, shape if info.shape else (), info.dtype))
+def _allocate(schema: Schema, frames: Sequence[tuple[int, Box]]) -> dict[tuple[int, Box], Buffer]:
+    """Small buffers share blocks of huge pages, in which scattered words are quicker to reach."""
+    sizes = []
+    for leaf, box in frames:
+        sizes.append(math.prod(boxes.shape_of(box)) * schema.leaves[leaf].word_dtype.itemsize)
+    padded = np.array([size + -size % 64 for size in sizes], np.int64)
+
+    buffers = {}
+    for some in group_pieces(padded, _BLOCK_BYTES):
+        block = boxes.host_zeros((int(padded[some].sum()),), np.dtype(np.uint8))
+        for (leaf, box), size, step in zip(frames[some], sizes[some], padded[some], strict=True):
+            info = schema.leaves[leaf]
+            words = block[:size].view(info.word_dtype).reshape(boxes.shape_of(box))
+            block = block[step:]
+            shape = (*words.shape[:-1], words.shape[-1] // words_per_element(info.dtype))
+            values = host_values(words, shape if info.shape else (), info.dtype)
+            buffers[leaf, box] = Buffer(words, values)
+    return buffers

@@ -32,29 +32,11 @@ class HostMemory:
 
     def sums(self, shards: np.ndarray) -> np.ndarray:
         """The digest's sums of some shards, read in full: uint32 ``[shards, 2]``."""
-        layout = self.layout
-        owners, firsts, sizes = cut_into_pieces(layout.sizes[shards], _WORDS_OF_A_JOB)
-        pieces = shards[owners]
-        by_piece = np.zeros((pieces.size, 2), np.uint32)
-
-        def add_up(some: slice) -> None:
-            loops.hashing.sum_words(
-                self.addresses,
-                layout.boxes,
-                layout.frames,
-                layout.leaf_boxes,
-                layout.ranks,
-                pieces[some],
-                firsts[some],
-                sizes[some],
-                np.empty(0, f"u{layout.word_bytes[pieces[some.start]]}"),
-                by_piece[some],
-            )
-
-        jobs = group_pieces(sizes, _WORDS_OF_A_JOB, layout.word_bytes[pieces])
-        pool.run_together([functools.partial(add_up, some) for some in jobs])
         sums = np.zeros((shards.size, 2), np.uint32)
-        np.add.at(sums, owners, by_piece)
+        word_bytes = self.layout.word_bytes[shards]
+        for size in set(word_bytes.tolist()):
+            is_alike = word_bytes == size
+            sums[is_alike] = self._sums(shards[is_alike], np.dtype(f"u{size}"))
         return sums
 
     def own_runs(self, tables: Sequence[Table]) -> list[Table]:
@@ -99,6 +81,33 @@ class HostMemory:
             is_held[boxes.relative(shared, box)] = True
         return words, is_held
 
+    def _sums(self, shards: np.ndarray, word: np.dtype) -> np.ndarray:
+        layout = self.layout
+        owners, firsts, sizes = cut_into_pieces(layout.sizes[shards], _WORDS_OF_A_JOB)
+        pieces = shards[owners]
+        by_piece = np.zeros((pieces.size, 2), np.uint32)
+
+        def add_up(some: slice) -> None:
+            loops.hashing.sum_words(
+                self.addresses,
+                layout.boxes,
+                layout.frames,
+                layout.leaf_boxes,
+                layout.ranks,
+                pieces[some],
+                firsts[some],
+                sizes[some],
+                np.empty(0, word),
+                by_piece[some],
+            )
+
+        assert self.addresses[shards].all()
+        jobs = group_pieces(sizes, _WORDS_OF_A_JOB)
+        pool.run_together([functools.partial(add_up, some) for some in jobs])
+        sums = np.zeros((shards.size, 2), np.uint32)
+        np.add.at(sums, owners, by_piece)
+        return sums
+
     def _view(self, shard: int, box: Box) -> np.ndarray:
         leaf, _, frame, _ = self.layout.shards[shard]
         interface = {
@@ -107,7 +116,8 @@ class HostMemory:
             "typestr": self.layout.word_dtypes[leaf].str,
             "version": 3,
         }
-        return np.asarray(_Borrowed(interface, self._owner))[boxes.relative(box, frame)]
+        words = np.asarray(_Borrowed(interface, self._owner))
+        return words if box == frame else words[boxes.relative(box, frame)]
 
     def _arguments(self, table: Table) -> tuple[np.ndarray, ...]:
         assert self.addresses[table.shards].all()
@@ -153,10 +163,8 @@ def cut_into_pieces(sizes: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarr
     return owners, firsts, np.minimum(sizes[owners] - firsts, limit)
 
 
-def group_pieces(sizes: np.ndarray, words: int, kinds: np.ndarray) -> list[slice]:
-    """Jobs of about so many ``words``. The pieces of one job are all of one kind."""
-    if not sizes.size:
-        return []
-    jobs = (np.cumsum(sizes) - sizes) // words
-    ends = np.flatnonzero((jobs[1:] != jobs[:-1]) | (kinds[1:] != kinds[:-1])) + 1
-    return list(map(slice, [0, *ends.tolist()], [*ends.tolist(), sizes.size]))
+def group_pieces(sizes: np.ndarray, words: int) -> list[slice]:
+    """Runs of pieces with about so many ``words`` in each."""
+    groups = (np.cumsum(sizes) - sizes) // words
+    starts = np.flatnonzero(np.diff(groups, prepend=-1)).tolist()
+    return list(map(slice, starts, [*starts[1:], sizes.size]))

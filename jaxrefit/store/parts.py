@@ -317,16 +317,16 @@ class Download:
         self, source: _Source, rows: _Rows, data: Buffer | None, start: int = 0
     ) -> list[Tile]:
         """Tiles that load from the pinned file, or from ``data``, which begins at ``start``."""
-        if source.pinned is not None:
-            load = functools.partial(_load_pinned, source.pinned)
-            return [Tile(*row, functools.partial(load, offset, row.size)) for offset, row in rows]
-        assert data is not None
-        array = np.frombuffer(data, np.uint8)
         with self._lock:
-            if self._spool is None:  # Ctrl-C left this request running.
+            spool = self._spool
+            if spool is None:  # Ctrl-C left this request running.
                 raise StoreError("The download was abandoned.")
-            keep = self._spool.keep
-            return [Tile(*row, keep(array[offset - start :][: row.size])) for offset, row in rows]
+            if data is not None and (source.pinned is None or spool.has_room(len(data))):
+                array = np.frombuffer(data, np.uint8)
+                return [Tile(*row, spool.keep(array[at - start :][: row.size])) for at, row in rows]
+        assert source.pinned is not None
+        load = functools.partial(_load_pinned, source.pinned)
+        return [Tile(*row, functools.partial(load, at, row.size)) for at, row in rows]
 
     def _count(self, origin: str, size: int) -> None:
         with self._lock:

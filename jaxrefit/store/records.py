@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -79,7 +80,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def from_bytes(cls, file: bytes, name: str) -> Self:
         index = container.read("version", file, name).index
         with parsing(name):
-            index["leaves"] = _shared_schema(json.dumps(index["leaves"]))
+            index["leaves"] = _shared_schema(index["leaves"])
             manifest = msgspec.convert(index, cls)
             check_metadata(manifest.metadata)
         manifest.__dict__["file"] = file
@@ -215,7 +216,14 @@ def _check_distinct(parts: Parts) -> None:
         raise ValueError("a part is named twice")
 
 
-@functools.lru_cache(maxsize=2)
-def _shared_schema(text: str) -> Schema:
-    """Every manifest of a run lists the same leaves, so they are parsed and held only once."""
-    return schema_from_json(json.loads(text))
+_recent_schemas: deque[tuple[Any, Schema]] = deque(maxlen=2)
+
+
+def _shared_schema(rows: Any) -> Schema:
+    """Every manifest of a run lists the same leaves, so they are checked and held only once."""
+    for known_rows, schema in _recent_schemas.copy():
+        if rows == known_rows:
+            return schema
+    schema = schema_from_json(rows)
+    _recent_schemas.append((rows, schema))
+    return schema

@@ -1,6 +1,7 @@
 """Schemas and tiles as the JSON of an index. Every size is checked before it is used."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -59,6 +60,7 @@ def natural(value: Any) -> int:
     return value
 
 
+@functools.lru_cache(maxsize=2)
 def schema_to_json(schema: Schema) -> list[Any]:
     return [(leaf.paths, leaf.shape, dtypes.DTYPE_NAMES[leaf.dtype]) for leaf in schema.leaves]
 
@@ -115,10 +117,12 @@ def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row
 
 
 def _check_tile(schema: Schema, codec: str, region: Region, count: int, size: int) -> None:
-    ((shape, dtype),) = {schema.leaves[leaf][1:] for leaf in region.leaves}
-    axes = zip(region.start, region.shape, dtypes.word_shape(shape, dtype), strict=True)
-    if any(start + length > end for start, length, end in axes):
-        raise ValueError("a tile lies outside its leaves")
+    first = schema.leaves[region.leaves[0]]
+    if len({schema.kinds[leaf] for leaf in region.leaves}) > 1:
+        raise ValueError("a tile's leaves differ in shape or dtype")
+    for start, length, end in zip(region.start, region.shape, first.word_shape, strict=True):
+        if start + length > end:
+            raise ValueError("a tile lies outside its leaves")
     if len(set(region.leaves)) != len(region.leaves):
         raise ValueError("a tile names a leaf twice")
-    check_tile(codec, region, count, size, dtype)
+    check_tile(codec, region, count, size, first.dtype)

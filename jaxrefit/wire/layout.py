@@ -99,7 +99,8 @@ class Layout:
     def overlaps(self, leaf: int, box: Box) -> Iterator[tuple[int, Box]]:
         """Each shard of a leaf that has some words of a box, and the box that they share."""
         for number in self._by_leaf[leaf]:
-            shared = boxes.intersection(self.shards[number].box, box)
+            own = self.shards[number].box
+            shared = own if own == box else boxes.intersection(own, box)
             if all(shared):
                 yield number, shared
 

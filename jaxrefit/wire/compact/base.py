@@ -75,10 +75,19 @@ class Base:
 
     def candidate_keys(self, exponents: range) -> np.ndarray:
         """The rising uint32 keys of the candidates that this process holds."""
+        keys, strips, slots = self.candidates(exponents)
+        rising = np.empty_like(keys)
+        loops.ranks.sort_candidates(keys, strips, slots, rising)
+        return rising
+
+    def candidates(self, exponents: range) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Their keys in row-major order, their strips, and zeros for each class and strip."""
+        slots = np.zeros((len(exponents), self.addresses.size * self.order[2]), np.uint32)
         if not exponents:
-            return np.zeros(0, np.uint32)
+            return np.zeros(0, np.uint32), np.zeros(0, np.uint32), slots
         held_addresses = [0 if held is None else address_of(held) for _, held in self._arrays]
-        keys = np.empty(self._elements, np.uint32)
+        keys = np.empty(self._elements + loops.finding.SPARE_ENTRIES, np.uint32)
+        strips = np.empty(self._elements, np.uint32)
         count = loops.ranks.list_candidates(
             self.addresses,
             np.array(held_addresses, np.int64),
@@ -88,10 +97,10 @@ class Base:
             exponents.start,
             len(exponents),
             self.like,
-            np.empty(2 * loops.finding.BLOCK_WORDS, np.uint32),
             keys,
+            strips,
         )
-        return np.sort(keys[:count])
+        return keys[:count], strips[:count], slots
 
 
 def _in_elements(axes: Shape, dtype: np.dtype) -> Shape:

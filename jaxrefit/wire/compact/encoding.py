@@ -10,7 +10,7 @@ from jaxrefit.core import boxes, dtypes
 from jaxrefit.wire import fast, loops
 from jaxrefit.wire.compact.base import Base, ReadBox
 from jaxrefit.wire.compact.ranks import Ranked
-from jaxrefit.wire.tiles import MAX_TILE_WORDS, Region, Tile
+from jaxrefit.wire.tiles import MAX_TILE_WORDS, PLACE_BITS, Region, Tile
 
 _MOST_CHANGES = 2**15  # About, in one tile, which keeps its temporaries in a core's cache.
 _BITS_FOR_A_CLASS = 24  # In each tile: its count, and the settings of its codes.
@@ -56,7 +56,7 @@ def _rank(
     diffs = diffs.reshape(-1, base.width)
     num_exponents = 2 ** int(base.field[1])
     per_leaf = np.zeros(len(region.leaves), np.int64)
-    tags = np.empty(len(diffs), np.int64)
+    keys = np.empty(len(diffs), np.uint32)
     low, classes = loops.ranks.classify_changes(
         base.addresses,
         base.order,
@@ -68,14 +68,14 @@ def _rank(
         np.zeros(num_exponents, np.int64),
         np.zeros(num_exponents, np.float64),
         per_leaf,
-        tags,
+        keys,
     )
-    tags.sort()
 
     exponents = range(low, low + classes)
     counts = np.zeros(classes + 1, np.int64)
-    ranks = np.empty_like(tags)
-    ranked_diffs = np.empty_like(diffs)
-    keys = base.candidate_keys(exponents)
-    loops.ranks.rank_changes(tags, keys, diffs, counts, ranks, ranked_diffs)
+    tags = np.zeros(len(diffs), np.int64)
+    loops.ranks.rank_changes(keys, *base.candidates(exponents), counts, tags)
+    tags.sort()
+    ranks = (tags >> 32) & (2**PLACE_BITS - 1)
+    ranked_diffs = diffs.take(tags & (2**32 - 1), axis=0)
     return Ranked(exponents, counts, per_leaf, ranks, ranked_diffs).to_tile(region)

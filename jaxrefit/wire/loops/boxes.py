@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrefit.core.boxes import LENGTH, START
 from jaxrefit.wire.loops.compiling import Loop, Output, helper
-from jaxrefit.wire.loops.intrinsics import array_at, divide
+from jaxrefit.wire.loops.intrinsics import array_at, divide, divide_by, smaller
 
 
 @helper
@@ -57,6 +57,20 @@ def cut_into_cells(
         unsorted: Scratch for its position.
         ends: Starts as zeros, and gets the end of each cell's changes.
     """
+    if ends.size == 1:  # The shard is one cell, so its changes are in order already.
+        volume = 1
+        for axis in range(shape.size):
+            volume *= shape[axis]
+        for run in range(counts.size):
+            run_indices = array_at(index_addresses[run], counts[run], cells)
+            run_diffs = array_at(diff_addresses[run], counts[run], diffs)
+            start = ends[0]
+            for n in range(counts[run]):
+                positions[np.uint64(start + n)] = places[run] * volume + run_indices[n]
+                diffs[np.uint64(start + n)] = run_diffs[n]
+            ends[0] += counts[run]
+        return
+
     columns = shape[-1]
     cell_columns = cell_shape[-1]
     cells_in_a_row = (columns + cell_columns - 1) // cell_columns
@@ -65,14 +79,14 @@ def cut_into_cells(
         row_start = row_end = first_cell = row_in_cell = 0
         for index in array_at(index_addresses[run], counts[run], cells):
             if index >= row_end:
-                row, _ = divide(index, columns)
+                row, _ = divide_by(index, columns)
                 row_start = row * columns
                 row_end = row_start + columns
                 cell_row, row_in_cell, cell_height = _row_in_cell(row, shape, cell_shape)
                 first_cell = cell_row * cells_in_a_row
                 row_in_cell += places[run] * cell_height
-            cell, column = divide(index - row_start, cell_columns)
-            cell_width = min(cell_columns, columns - cell * cell_columns)
+            cell, column = divide_by(index - row_start, cell_columns)
+            cell_width = smaller(cell_columns, columns - cell * cell_columns)
             cells[np.uint64(change)] = first_cell + cell
             unsorted[np.uint64(change)] = row_in_cell * cell_width + column
             ends[np.uint64(first_cell + cell)] += 1
@@ -106,7 +120,7 @@ def _row_in_cell(row: int, shape: np.ndarray, cell_shape: np.ndarray) -> tuple[i
         cell_row += cell * cell_rows
         row_in_cell += offset * cell_height
         cell_rows *= divide(shape[axis] + cell_shape[axis] - 1, cell_shape[axis])[0]
-        cell_height *= min(cell_shape[axis], shape[axis] - cell * cell_shape[axis])
+        cell_height *= smaller(cell_shape[axis], shape[axis] - cell * cell_shape[axis])
     return cell_row, row_in_cell, cell_height
 
 
@@ -158,24 +172,31 @@ def place_in_shards(
                 if not _intersect(tile_boxes, tile, boxes, shard, rank):
                     continue
 
-                # These count the tile's columns: from the shard's first, and in its frame.
-                columns = tile_boxes[tile, LENGTH, rank - 1]
-                to_box = tile_boxes[tile, START, rank - 1] - boxes[shard, START, rank - 1]
-                to_frame = tile_boxes[tile, START, rank - 1] - frames[shard, START, rank - 1]
-                box_columns = np.uint64(boxes[shard, LENGTH, rank - 1])
-                frame_columns = frames[shard, LENGTH, rank - 1]
+                # Adding these to a row or a column of the tile gives that of the box, or the frame.
+                last = rank - 1
+                row_to_box = tile_boxes[tile, START, 0] - boxes[shard, START, 0]
+                row_to_frame = tile_boxes[tile, START, 0] - frames[shard, START, 0]
+                column_to_box = tile_boxes[tile, START, last] - boxes[shard, START, last]
+                column_to_frame = tile_boxes[tile, START, last] - frames[shard, START, last]
+                columns = tile_boxes[tile, LENGTH, last]
+                box_rows = np.uint64(boxes[shard, LENGTH, 0])
+                box_columns = np.uint64(boxes[shard, LENGTH, last])
+                frame_columns = frames[shard, LENGTH, last]
                 start_of_run = placed
                 for change in range(start, end):
-                    row, column = divide(positions[np.uint64(change)] - place * volume, columns)
-                    row = move_row(row, rank, tile_boxes, tile, boxes, shard)
-                    if row < 0:
-                        continue
-                    row = move_row(row, rank, boxes, shard, frames, shard)
+                    row, column = divide_by(positions[np.uint64(change)] - place * volume, columns)
+                    if rank == 2:
+                        is_here = np.uint64(row + row_to_box) < box_rows
+                        row += row_to_frame
+                    else:
+                        is_here = move_row(row, rank, tile_boxes, tile, boxes, shard) >= 0
+                        row = move_row(row, rank, tile_boxes, tile, frames, shard)
+                    is_here &= np.uint64(column + column_to_box) < box_columns
                     diff = tile_diffs[np.uint64(change)]
-                    indices[np.uint64(placed)] = row * frame_columns + column + to_frame
+                    indices[np.uint64(placed)] = row * frame_columns + column + column_to_frame
                     diffs[np.uint64(placed)] = diff
                     # A branch would be mispredicted, so a change elsewhere is just overwritten.
-                    placed += (np.uint64(column + to_box) < box_columns) & (diff != 0)
+                    placed += is_here & (diff != 0)
                 if placed > start_of_run:
                     shards[runs] = shard
                     ends[runs] = placed

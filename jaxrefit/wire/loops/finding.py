@@ -10,11 +10,13 @@ from jaxrefit.wire.loops.intrinsics import (
     count_bits,
     lowest_bit,
     mask_of_differences,
-    prefetch,
+    mask_of_range,
+    prefetch_once,
+    round_to_bfloat16,
 )
 
 # The words that are compared at once. Their changes are then read from the first-level cache.
-BLOCK_WORDS = 1024
+BLOCK_WORDS = 512
 
 # `list_bits` may write so many entries past the end of its list.
 SPARE_ENTRIES = 4
@@ -22,7 +24,7 @@ SPARE_ENTRIES = 4
 # What `find_changes` gives in place of a count, for masters that only XLA can cast.
 UNCASTABLE = -1
 
-_PREFETCH_BYTES = 2048
+_WORDS_AHEAD = 640
 _CACHE_LINE = 64
 
 
@@ -67,18 +69,22 @@ def find_changes(
         is_castable = True
         end = firsts[piece] + sizes[piece]
         for first in range(firsts[piece], end, BLOCK_WORDS):
-            size = min(BLOCK_WORDS, end - first)
-            old_address = old_addresses[piece] + first * words.itemsize
-            new_address = new_addresses[piece] + first * words.itemsize
+            size = BLOCK_WORDS if first + BLOCK_WORDS <= end else end - first
+            old = array_at(old_addresses[piece] + first * words.itemsize, size, words)
+            new = array_at(new_addresses[piece] + first * words.itemsize, size, words)
+            masters = array_at(new_addresses[piece] + first * indices.itemsize, size, indices)
             if are_masters[piece]:
-                _prefetch_block(old_address, size * words.itemsize)
-                is_castable &= _round_masters(new_addresses[piece] + 4 * first, size, rounded)
-                new_address = address_of(rounded)
-            old = array_at(old_address, size, words)
-            new = array_at(new_address, size, words)
+                new = array_at(address_of(rounded), size, words)
 
             start_of_block = listed
-            listed = _list_differences(old, new, width, indices, listed)
+            for start in range(0, size, MASK_WORDS):
+                read_ahead(old, start)
+                if are_masters[piece]:
+                    read_ahead(masters, start)
+                    is_castable &= _round_masters(masters, start, new)
+                else:
+                    read_ahead(new, start)
+                listed = list_bits(_differences(old, new, start, width), start, indices, listed)
             for change in range(start_of_block, listed):
                 index = indices[change]
                 words[change] = new[index]
@@ -93,22 +99,19 @@ def find_changes(
 
 
 @helper
-def _list_differences(
-    old: np.ndarray, new: np.ndarray, width: int, indices: np.ndarray, listed: int
-) -> int:
-    for start in range(0, old.size, MASK_WORDS):
-        if start + MASK_WORDS <= old.size:
-            mask = mask_of_differences(old, new, start)
-        else:
-            mask = np.uint64(0)
-            for bit in range(old.size - start):
-                mask |= np.uint64(old[start + bit] != new[start + bit]) << np.uint64(bit)
-        if width > 1:
-            mask = _swap_in(mask, np.uint64(1), np.uint64(0x5555_5555_5555_5555))
-        if width > 2:
-            mask = _swap_in(mask, np.uint64(2), np.uint64(0x3333_3333_3333_3333))
-        listed = list_bits(mask, start, indices, listed)
-    return listed
+def _differences(old: np.ndarray, new: np.ndarray, start: int, width: int) -> np.uint64:
+    """The mask of the words from ``start`` that lie in an element which differs."""
+    if start + MASK_WORDS <= old.size:
+        mask = mask_of_differences(old, new, start)
+    else:
+        mask = np.uint64(0)
+        for bit in range(old.size - start):
+            mask |= np.uint64(old[start + bit] != new[start + bit]) << np.uint64(bit)
+    if width > 1:
+        mask = _swap_in(mask, np.uint64(1), np.uint64(0x5555_5555_5555_5555))
+    if width > 2:
+        mask = _swap_in(mask, np.uint64(2), np.uint64(0x3333_3333_3333_3333))
+    return mask
 
 
 @helper
@@ -135,28 +138,31 @@ def list_bits(mask: np.uint64, start: int, indices: np.ndarray, listed: int) -> 
 
 
 @helper
-def _prefetch_block(address: int, nbytes: int) -> None:
-    for offset in range(0, nbytes, _CACHE_LINE):
-        prefetch(address + offset)
+def read_ahead(words: np.ndarray, start: int) -> None:
+    """Asks for a mask's worth of words, well ahead. The processor alone stops at each new page."""
+    address = address_of(words) + (start + _WORDS_AHEAD) * words.itemsize
+    for offset in range(0, MASK_WORDS * words.itemsize, _CACHE_LINE):
+        prefetch_once(address + offset)
 
 
 @helper
-def _round_masters(address: int, size: int, rounded: np.ndarray) -> bool:
-    """Rounds float32 to the nearest bfloat16, with ties to even.
+def _round_masters(masters: np.ndarray, start: int, rounded: np.ndarray) -> bool:
+    """Rounds a mask's worth of float32 to the nearest bfloat16, with ties to even.
 
     It returns False if it met a NaN or a denormal, which XLA casts differently on each processor.
     """
-    masters = array_at(address, size, _UINT32)
-    smallest = np.uint32(0xFFFF_FFFF)
-    largest = np.uint32(0)
-    for n in range(size):
-        bits = masters[n]
-        is_odd = np.uint32(bits >> np.uint32(16)) & np.uint32(1)
-        rounded[n] = np.uint32(bits + np.uint32(0x7FFF) + is_odd) >> np.uint32(16)
-        magnitude = np.uint32(bits & np.uint32(0x7FFF_FFFF))
-        smallest = min(smallest, np.uint32(magnitude - np.uint32(1)))  # Zero wraps around.
-        largest = max(largest, magnitude)
-    return bool(smallest >= 0x007F_FFFF and largest <= 0x7F80_0000)
-
-
-_UINT32 = np.zeros(0, np.uint32)
+    end = start + MASK_WORDS
+    if end <= masters.size:
+        round_to_bfloat16(masters, start, rounded)
+        # Those two round to the very smallest or the very largest magnitudes, so this is rare.
+        if not ~mask_of_range(rounded, start, 0x7FFF, 0x0081, 0x7F80 - 0x0081):
+            return True
+    else:
+        end = masters.size
+    is_castable = True
+    for n in range(start, end):
+        bits = np.int64(masters[np.uint64(n)])
+        rounded[np.uint64(n)] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        magnitude = bits & 0x7FFF_FFFF
+        is_castable &= (magnitude == 0) | ((magnitude >= 0x0080_0000) & (magnitude <= 0x7F80_0000))
+    return is_castable

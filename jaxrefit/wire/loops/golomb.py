@@ -6,7 +6,12 @@ A value is a *head*, in unary, and a *tail* of plain bits. All the heads come be
 import numpy as np
 
 from jaxrefit.wire.loops.compiling import Loop, Output, helper
-from jaxrefit.wire.loops.intrinsics import bit_length, lowest_bit
+from jaxrefit.wire.loops.intrinsics import (
+    bit_length,
+    larger,
+    lowest_bit,
+    smaller,
+)
 
 _FIXED = 0
 _RICE = 1
@@ -46,7 +51,7 @@ def encode(values: np.ndarray, sizes: np.ndarray, histogram: Output, data: Outpu
         start += sizes[group]
         floor = 1
         for value in own:
-            floor = min(floor, value)
+            floor = smaller(floor, value)
         code, order = _choose_code(own, floor, histogram)
         data[group] = floor << 7 | code << 5 | order
         if code != _FIXED:
@@ -113,7 +118,7 @@ def decode(data: np.ndarray, sizes: np.ndarray, values: Output) -> int:
         floor, code, order = _settings(data[group])
         for n in range(start, start + sizes[group]):
             width = _tail_width(values[n], code, order)
-            top = min(values[n], 1) if code == _GAMMA else values[n]
+            top = smaller(values[n], 1) if code == _GAMMA else values[n]
             if width > 31 or top >> (32 - width):
                 return VALUE_TOO_LARGE
             while waiting_bits < width:
@@ -139,12 +144,12 @@ def _settings(byte: int) -> tuple[int, int, int]:
 
 @helper
 def _head(value: int, code: int, order: int) -> int:
-    return max(bit_length(value) - order, 0) if code == _GAMMA else value >> order
+    return larger(bit_length(value) - order, 0) if code == _GAMMA else value >> order
 
 
 @helper
 def _tail_width(head: int, code: int, order: int) -> int:
-    return order + max(head - 1, 0) if code == _GAMMA else order
+    return order + larger(head - 1, 0) if code == _GAMMA else order
 
 
 @helper
@@ -170,7 +175,8 @@ def _choose_code(values: np.ndarray, floor: int, histogram: np.ndarray) -> tuple
                 bits = np.inf if longer else bits - values.size
             elif code == _RICE:  # This is an estimate, which takes the tails to be uniform.
                 scale = 1 / (1 << order)
-                bits += max(total * scale - values.size * (1 - scale) / 2, float(longer))
+                heads = total * scale - values.size * (1 - scale) / 2
+                bits += heads if heads > longer else longer
             else:
                 bits += gamma_bits
             if bits < fewest_bits:

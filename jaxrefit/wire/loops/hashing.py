@@ -5,7 +5,7 @@ import numpy as np
 from jaxrefit.core.boxes import LENGTH, START
 from jaxrefit.wire.loops.boxes import move_row
 from jaxrefit.wire.loops.compiling import Loop, Output, helper
-from jaxrefit.wire.loops.intrinsics import array_at, divide
+from jaxrefit.wire.loops.intrinsics import array_at, divide, divide_by, smaller
 
 # Numba widens all arithmetic to 64 bits. Each result is cut back, so that LLVM uses 32-bit lanes.
 u32 = np.uint32
@@ -40,7 +40,7 @@ def sum_words(
         left = sizes[piece]
         first_sum = second_sum = u32(0)
         while left:
-            count = min(left, columns - column)
+            count = smaller(left, columns - column)
             row_in_frame = move_row(row, rank, boxes, shard, frames, shard)
             index = row_in_frame * frames[shard, LENGTH, rank - 1] + to_frame + column
             words = array_at(addresses[shard] + index * like.itemsize, count, like)
@@ -82,14 +82,18 @@ def sum_changes(
         shard = shards[run]
         rank = ranks[shard]
         frame_columns = frames[shard, LENGTH, rank - 1]
-        to_leaf = frames[shard, START, rank - 1]
+        row_to_leaf = frames[shard, START, 0]
+        column_to_leaf = frames[shard, START, rank - 1]
         first_gain = second_gain = u32(0)
         for start in range(starts[run], ends[run], rows.size):
-            count = min(rows.size, ends[run] - start)
+            count = smaller(rows.size, ends[run] - start)
             for n in range(count):
-                row, column = divide(indices[np.uint64(start + n)], frame_columns)
-                rows[n] = move_row(row, rank, frames, shard, leaf_boxes, shard)
-                columns[n] = column + to_leaf
+                row, column = divide_by(indices[np.uint64(start + n)], frame_columns)
+                if rank == 2:
+                    rows[n] = row + row_to_leaf
+                else:
+                    rows[n] = move_row(row, rank, frames, shard, leaf_boxes, shard)
+                columns[n] = column + column_to_leaf
             for n in range(count):
                 key = _mix(u32(rows[n] + _GOLDEN))
                 salt = _mix(key)

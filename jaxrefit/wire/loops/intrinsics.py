@@ -66,6 +66,47 @@ def divide(typing: Any, dividend: Any, divisor: Any) -> Any:
 
 
 @_operation
+def divide_by(typing: Any, dividend: Any, divisor: Any) -> Any:
+    """``divide``, for a dividend below 2**50 and a divisor that stays the same through a loop.
+
+    It multiplies by the divisor's reciprocal, which LLVM computes once before the loop. Adding a
+    half keeps each product well away from a whole number, so that rounding cannot tip it over.
+    Two int32 give int32, which AVX2 can vectorize.
+    """
+    kind = types.int32 if dividend == divisor == types.int32 else types.int64
+
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        real = ir.DoubleType()
+        reciprocal = builder.fdiv(real(1), builder.sitofp(values[1], real))
+        centred = builder.fadd(builder.sitofp(values[0], real), real(0.5))
+        quotient = builder.fptosi(builder.fmul(centred, reciprocal), values[0].type)
+        results = [quotient, builder.sub(values[0], builder.mul(quotient, values[1]))]
+        return context.make_tuple(builder, signature.return_type, results)
+
+    return types.UniTuple(kind, 2)(kind, kind), emit
+
+
+@_operation
+def smaller(typing: Any, first: Any, second: Any) -> Any:
+    """``min`` of two integers. Numba would compile the built-in as a function of its own."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        return builder.select(builder.icmp_signed("<", *values), *values)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@_operation
+def larger(typing: Any, first: Any, second: Any) -> Any:
+    """``max`` of two integers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        return builder.select(builder.icmp_signed(">", *values), *values)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@_operation
 def count_bits(typing: Any, mask: Any) -> Any:
     """The number of bits that are set."""
 
@@ -100,11 +141,18 @@ def prefetch(typing: Any, address: Any) -> Any:
     """Starts to bring an address into the cache. One that is not mapped does no harm."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        pointer = builder.inttoptr(values[0], ir.IntType(8).as_pointer())
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        # The three constants ask for a read, into every level of the cache, of data.
-        builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])
+        _prefetch(builder, values[0], locality=3)
+        return context.get_dummy_value()
+
+    return types.none(types.int64), emit
+
+
+@_operation
+def prefetch_once(typing: Any, address: Any) -> Any:
+    """``prefetch``, for a word that is soon read and then not needed. It evicts little else."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        _prefetch(builder, values[0], locality=0)
         return context.get_dummy_value()
 
     return types.none(types.int64), emit
@@ -135,10 +183,39 @@ def mask_of_range(typing: Any, words: Any, start: Any, field: Any, low: Any, len
     return types.uint64(words, types.int64, types.int64, types.int64, types.int64), emit
 
 
-def _load_vector(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+@_operation
+def round_to_bfloat16(typing: Any, masters: Any, start: Any, rounded: Any) -> Any:
+    """Rounds the bits of a mask's worth of float32, with ties to even, from the index ``start``."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        bits = _load_vector(context, builder, masters, values[0], values[1])
+        one, half, sixteen = (_broadcast(builder, _INT64(x), bits.type) for x in (1, 0x7FFF, 16))
+        is_odd = builder.and_(builder.lshr(bits, sixteen), one)
+        wide = builder.lshr(builder.add(builder.add(bits, half), is_odd), sixteen)
+        target = _vector_pointer(context, builder, rounded, values[2], values[1])
+        builder.store(builder.trunc(wide, target.type.pointee), target, align=1)
+        return context.get_dummy_value()
+
+    return types.none(masters, types.int64, rounded), emit
+
+
+def _prefetch(builder: Any, address: Any, locality: int) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+    for_reading = _INT32(0)
+    of_data = _INT32(1)
+    builder.call(function, [pointer, for_reading, _INT32(locality), of_data])
+
+
+def _vector_pointer(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
     vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), MASK_WORDS)
     first = builder.gep(context.make_array(kind)(context, builder, array).data, [start])
-    return builder.load(builder.bitcast(first, vector.as_pointer()), align=1)
+    return builder.bitcast(first, vector.as_pointer())
+
+
+def _load_vector(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    return builder.load(_vector_pointer(context, builder, kind, array, start), align=1)
 
 
 def _broadcast(builder: Any, value: Any, vector: Any) -> Any:

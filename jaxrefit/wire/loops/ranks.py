@@ -14,16 +14,25 @@ import math
 import numpy as np
 
 from jaxrefit.wire.loops.compiling import Loop, Output, helper
-from jaxrefit.wire.loops.finding import BLOCK_WORDS, list_bits
-from jaxrefit.wire.loops.intrinsics import MASK_WORDS, array_at, divide, mask_of_range
+from jaxrefit.wire.loops.finding import BLOCK_WORDS, list_bits, read_ahead
+from jaxrefit.wire.loops.intrinsics import (
+    MASK_WORDS,
+    array_at,
+    divide,
+    divide_by,
+    mask_of_range,
+    prefetch,
+    smaller,
+)
 from jaxrefit.wire.tiles import MAX_CLASSES, PLACE_BITS
 
 _PLACE_MASK = 2**PLACE_BITS - 1
 _NUMBER_MASK = 2**32 - 1
-_RECIPROCAL_BITS = 2 * PLACE_BITS
+_AHEAD = 32
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _SAMPLES = 2**13  # Of a tile's base, to estimate how many elements have each exponent.
+_RUN_OF_SAMPLES = 8
 _BITS_FOR_A_CANDIDATE = 1 / 32  # What listing one must save, to be worth the time.
 
 
@@ -39,7 +48,7 @@ def classify_changes(
     changed: Output,
     costs: Output,
     per_leaf: Output,
-    tags: Output,
+    keys: Output,
 ) -> tuple[int, int]:
     """Chooses a tile's classes, and returns the lowest exponent and the number of classes.
 
@@ -49,40 +58,62 @@ def classify_changes(
         changed: Zeros, as int64 scratch with an entry for each exponent.
         costs: The same, as float64.
         per_leaf: Starts as zeros, and gets the changed elements of each leaf.
-        tags: Gets the tagged key of each changed element.
+        keys: Gets the key of each changed element.
     """
-    volume = order[0] * order[1]
+    rows, columns, strips = order
+    volume = rows * columns
+    size = volume * width
+    shift = field[0]
     exponent_mask = (1 << field[1]) - 1
-    for change in range(tags.size):
-        leaf, index = divide(positions[change * width + width - 1], volume * width)
-        base = array_at(addresses[leaf], volume * width, like)
-        tags[change] = np.int64(base[index]) >> field[0] & exponent_mask
-        changed[tags[change]] += 1
-        per_leaf[leaf] += 1
 
-    samples = min(divide(_SAMPLES + addresses.size - 1, addresses.size)[0], volume)
+    # Nearly every word that is read here misses the cache, so each is asked for ahead of time.
+    # Until the classes are known, a key holds its change's exponent.
+    for change in range(keys.size):
+        leaf, index = divide_by(positions[smaller(change + _AHEAD, keys.size - 1) * width], size)
+        prefetch(addresses[leaf] + index * like.itemsize)
+        leaf, index = divide_by(positions[change * width + width - 1], size)
+        word = np.int64(array_at(addresses[leaf], size, like)[index])
+        keys[change] = word >> shift & exponent_mask
+    for change in range(keys.size):
+        changed[keys[change]] += 1
+
+    # The samples come in short runs, so that each line of the cache gives several.
+    run = smaller(_RUN_OF_SAMPLES, volume)
+    runs_of_a_leaf, _ = divide(_SAMPLES + run * addresses.size - 1, run * addresses.size)
+    runs_of_a_leaf = smaller(runs_of_a_leaf, divide(volume, run)[0])
+    samples = runs_of_a_leaf * run
     for address in addresses:
-        base = array_at(address, volume * width, like)
-        for sample in range(samples):
-            # The golden ratio spreads the samples, so that they follow no row or column.
-            turns = sample * _GOLDEN_RATIO
-            element = int((turns - int(turns)) * volume)
-            costs[np.int64(base[element * width + width - 1]) >> field[0] & exponent_mask] += 1
+        base = array_at(address, size, like)
+        for number in range(runs_of_a_leaf):
+            prefetch(address + _sampled(number + _AHEAD, volume - run) * width * like.itemsize)
+            first = _sampled(number, volume - run)
+            for element in range(first, first + run):
+                costs[np.int64(base[element * width + width - 1]) >> shift & exponent_mask] += 1
     for exponent in range(costs.size):
-        held = max(costs[exponent] * (volume / samples), float(changed[exponent]))
+        held = costs[exponent] * (volume / samples)
+        if held < changed[exponent]:
+            held = float(changed[exponent])
         costs[exponent] = _entropy(changed[exponent], held) + _BITS_FOR_A_CANDIDATE * held
         costs[exponent] += bits_for_a_class
-    low, classes = _cheapest_classes(changed, costs, tags.size, volume * addresses.size)
+    low, classes = _cheapest_classes(changed, costs, keys.size, volume * addresses.size)
 
-    reciprocals = _reciprocals(order)
-    for change in range(tags.size):
-        leaf, index = divide(positions[change * width], volume * width)
-        kind = tags[change] - low
+    strip_columns, _ = divide(columns, strips)
+    for change in range(keys.size):
+        leaf, index = divide_by(positions[change * width], size)
+        per_leaf[leaf] += 1
+        kind = np.int64(keys[change]) - low
         if not 0 <= kind < classes:
             kind = classes
-        place = leaf * volume + _place(index >> (width >> 1), order, reciprocals)
-        tags[change] = (kind << PLACE_BITS | place) << 32 | change
+        _, place = _strip_and_place(index >> (width >> 1), rows, columns, strip_columns)
+        keys[change] = kind << PLACE_BITS | (leaf * volume + place)
     return low, classes
+
+
+@helper
+def _sampled(sample: int, volume: int) -> int:
+    """The golden ratio spreads the samples, so that they follow no row or column."""
+    turns = sample * _GOLDEN_RATIO
+    return np.int64((turns - np.int64(turns)) * volume)
 
 
 @helper
@@ -96,7 +127,7 @@ def _cheapest_classes(
         if changed[low]:
             bits_in_classes = 0.0
             others = changes
-            for classes in range(min(MAX_CLASSES, changed.size - low) + 1):
+            for classes in range(smaller(MAX_CLASSES, changed.size - low) + 1):
                 if classes:
                     bits_in_classes += costs[low + classes - 1]
                     others -= changed[low + classes - 1]
@@ -126,48 +157,49 @@ def list_candidates(
     low: int,
     classes: int,
     like: np.ndarray,
-    found: Output,
     keys: Output,
+    strips: Output,
 ) -> int:
-    """Lists the keys of the candidates, in no order, and returns how many there are.
+    """Lists the keys of the candidates, in row-major order, and returns how many there are.
 
     Args:
         held_addresses: For each leaf, the address of a bool for each word, which says whether this
             process holds it. It is 0 where it holds them all.
-        found: Scratch for the indices of a block, and a mask more.
-        keys: Has room for every element.
+        keys: Has room for every element, and the spare entries of ``list_bits``.
+        strips: Gets the strip of each candidate, counted on through the leaves.
     """
-    volume = order[0] * order[1]
-    size = volume * width
+    rows, columns, strips_of_a_leaf = order
+    strip_columns, _ = divide(columns, strips_of_a_leaf)
+    size = rows * columns * width
+    shift = field[0]
     exponent_mask = (1 << field[1]) - 1
-    field_mask = exponent_mask << field[0]
     last_words = np.uint64(0xFFFF_FFFF_FFFF_FFFF if width == 1 else 0xAAAA_AAAA_AAAA_AAAA)
-    reciprocals = _reciprocals(order)
     listed = 0
     for leaf in range(addresses.size):
         base = array_at(addresses[leaf], size, like)
         held = array_at(held_addresses[leaf], size, _BYTE)
+        is_all_held = held_addresses[leaf] == 0
+        start_of_leaf = listed
         for first in range(0, size, BLOCK_WORDS):
-            count = 0
-            for start in range(first, min(first + BLOCK_WORDS, size), MASK_WORDS):
-                if start + MASK_WORDS <= size:
-                    mask = mask_of_range(
-                        base, start, field_mask, low << field[0], classes << field[0]
-                    )
-                else:
-                    mask = np.uint64(0)
-                    for bit in range(size - start):
-                        kind = (np.int64(base[start + bit]) >> field[0] & exponent_mask) - low
-                        mask |= np.uint64(0 <= kind < classes) << np.uint64(bit)
-                count = list_bits(mask & last_words, start, found, count)
-            for n in range(count):
-                index = found[n]
-                if held_addresses[leaf] and not held[index]:
-                    continue
-                kind = (np.int64(base[index]) >> field[0] & exponent_mask) - low
-                place = leaf * volume + _place(index >> (width >> 1), order, reciprocals)
-                keys[np.uint64(listed)] = kind << PLACE_BITS | place
-                listed += 1
+            found = listed
+            for start in range(first, smaller(first + BLOCK_WORDS, size), MASK_WORDS):
+                read_ahead(base, start)
+                mask = _in_classes(base, start, shift, exponent_mask, low, classes)
+                found = list_bits(mask & last_words, start, keys, found)
+            # While the block is in the cache, each index gets its class.
+            for n in range(listed, found):
+                index = keys[np.uint64(n)]
+                kind = (np.int64(base[index]) >> shift & exponent_mask) - low
+                keys[np.uint64(listed)] = kind << PLACE_BITS | index
+                listed += is_all_held or held[index] != 0
+
+        # The indices become places in a loop of their own, which can be vectorized.
+        for n in range(start_of_leaf, listed):
+            key = np.int64(keys[np.uint64(n)])
+            element = (key & _PLACE_MASK) >> (width >> 1)
+            strip, place = _strip_and_place(element, rows, columns, strip_columns)
+            keys[np.uint64(n)] = (key & ~_PLACE_MASK) + leaf * rows * columns + place
+            strips[np.uint64(n)] = leaf * strips_of_a_leaf + strip
     return listed
 
 
@@ -175,66 +207,106 @@ _BYTE = np.zeros(0, np.uint8)
 
 
 @helper
-def _reciprocals(order: np.ndarray) -> tuple[int, int, int]:
-    """The columns of a strip, and multipliers that divide by the box's columns and by a strip's.
+def _in_classes(
+    base: np.ndarray, start: int, shift: int, exponent_mask: int, low: int, classes: int
+) -> np.uint64:
+    """The mask of the words from ``start`` whose exponent field has a class."""
+    if start + MASK_WORDS <= base.size:
+        return mask_of_range(base, start, exponent_mask << shift, low << shift, classes << shift)
+    mask = np.uint64(0)
+    for bit in range(base.size - start):
+        kind = (np.int64(base[start + bit]) >> shift & exponent_mask) - low
+        mask |= np.uint64(0 <= kind < classes) << np.uint64(bit)
+    return mask
 
-    They are exact for numbers of ``PLACE_BITS`` bits, and far quicker than a division.
+
+@Loop
+def sort_candidates(keys: np.ndarray, strips: np.ndarray, slots: Output, rising: Output) -> None:
+    """Sorts what ``list_candidates`` gave. The keys of one class in one strip already rise.
+
+    ``slots`` is zeros, as scratch ``[classes, strips of all the leaves]``.
     """
-    strip_columns, _ = divide(order[1], order[2])
-    by_columns, _ = divide((1 << _RECIPROCAL_BITS) + order[1] - 1, order[1])
-    by_strip_columns, _ = divide((1 << _RECIPROCAL_BITS) + strip_columns - 1, strip_columns)
-    return strip_columns, by_columns, by_strip_columns
+    for candidate in range(keys.size):
+        _count_candidate(keys, strips, candidate, slots)
+    start = 0
+    for kind in range(slots.shape[0]):
+        start = _to_starts(slots, kind, start)
+    for candidate in range(keys.size):
+        rising[_count_candidate(keys, strips, candidate, slots)] = keys[candidate]
 
 
 @helper
-def _quotient(value: int, reciprocal: int) -> int:
-    return np.int64(np.uint64(value) * np.uint64(reciprocal) >> np.uint64(_RECIPROCAL_BITS))
-
-
-@helper
-def _place(element: int, order: np.ndarray, reciprocals: tuple[int, int, int]) -> int:
-    """The place in one leaf's order of an element that is counted in row-major order."""
-    strip_columns, by_columns, by_strip_columns = reciprocals
-    if strip_columns < 4:  # A place times the reciprocal of so small a number would overflow.
-        row, column = divide(element, order[1])
-        strip, _ = divide(column, strip_columns)
-    else:
-        row = _quotient(element, by_columns)
-        column = element - row * order[1]
-        strip = _quotient(column, by_strip_columns)
-    return (strip * order[0] + row - strip) * strip_columns + column
+def _strip_and_place(element: int, rows: int, columns: int, strip_columns: int) -> tuple[int, int]:
+    """The strip of an element that is counted in row-major order, and its place in its leaf."""
+    row, column = divide_by(np.int32(element), np.int32(columns))
+    strip, column = divide_by(column, np.int32(strip_columns))
+    return strip, (strip * rows + row) * strip_columns + column
 
 
 @Loop
 def rank_changes(
-    tags: np.ndarray,
+    change_keys: np.ndarray,
     keys: np.ndarray,
-    diffs: np.ndarray,
+    strips: np.ndarray,
+    slots: Output,
     counts: Output,
-    ranks: Output,
-    ranked_diffs: Output,
+    tags: Output,
 ) -> None:
-    """Finds the rising keys of some changes among the rising ``keys`` of the candidates.
+    """Finds the rank of each change among what ``list_candidates`` gave. Both are row-major.
 
-    ``counts`` starts as zeros, with an entry for each class and one for the other changes. Both
-    arrays of diffs are ``[changes, words of an element]``.
+    Args:
+        slots: Zeros, as scratch ``[classes, strips of all the leaves]``.
+        counts: Starts as zeros, and gets the changes in each class, and then the others.
+        tags: Starts as zeros, and gets each change's class and rank in the form of a tagged key.
     """
-    candidate = first_of_class = 0
-    for change in range(tags.size):
-        key = tags[change] >> 32
-        kind = key >> PLACE_BITS
-        ranks[change] = key & _PLACE_MASK
-        if kind < counts.size - 1:
-            if not counts[kind]:
-                while candidate < keys.size and keys[candidate] < kind << PLACE_BITS:
-                    candidate += 1
-                first_of_class = candidate
-            while candidate < keys.size and keys[candidate] < key:
+    classes = slots.shape[0]
+
+    # For now a tag gets its change's strip, and the candidates of its class that precede it there.
+    candidate = 0
+    for change in range(change_keys.size):
+        wanted = change_keys[change]
+        if wanted >> PLACE_BITS < classes:
+            while candidate < keys.size and keys[np.uint64(candidate)] != wanted:
+                _count_candidate(keys, strips, candidate, slots)
                 candidate += 1
-            ranks[change] = candidate - first_of_class
+            if candidate < keys.size:
+                strip = strips[candidate]
+                tags[change] = np.int64(strip) << 32 | slots[wanted >> PLACE_BITS, strip]
+    for rest in range(candidate, keys.size):
+        _count_candidate(keys, strips, rest, slots)
+
+    for kind in range(classes):
+        _to_starts(slots, kind, 0)
+    for change in range(change_keys.size):
+        key = np.int64(change_keys[change])
+        kind = key >> PLACE_BITS
+        if kind < classes:
+            rank = slots[kind, tags[change] >> 32] + (tags[change] & _NUMBER_MASK)
+            key = kind << PLACE_BITS | rank
         counts[kind] += 1
-        for word in range(diffs.shape[1]):
-            ranked_diffs[change, word] = diffs[tags[change] & _NUMBER_MASK, word]
+        tags[change] = key << 32 | change
+
+
+@helper
+def _count_candidate(
+    keys: np.ndarray, strips: np.ndarray, candidate: int, slots: np.ndarray
+) -> int:
+    """Adds a candidate to the count of its class and strip, and returns that count as it was."""
+    kind = keys[np.uint64(candidate)] >> np.uint32(PLACE_BITS)
+    strip = strips[np.uint64(candidate)]
+    count = slots[kind, strip]
+    slots[kind, strip] = count + 1
+    return count
+
+
+@helper
+def _to_starts(slots: np.ndarray, kind: int, start: int) -> int:
+    """Turns a class's count in each strip into that strip's start, and returns the class's end."""
+    for strip in range(slots.shape[1]):
+        count = slots[kind, strip]
+        slots[kind, strip] = start
+        start += count
+    return start
 
 
 @Loop
@@ -316,7 +388,8 @@ def locate_ranks(
     ``first_keys`` has the start of each class in the rising ``keys``, and then their end. A change
     whose rank is negative lies in another process, and is left out.
     """
-    strip_columns, _ = divide(order[1], order[2])
+    rows, columns, strips = order
+    strip_columns, _ = divide(columns, strips)
     change = tagged = 0
     for kind in range(counts.size):
         for _ in range(counts[kind]):
@@ -326,10 +399,10 @@ def locate_ranks(
                     if first_keys[kind] + place >= first_keys[kind + 1]:
                         return -1
                     place = np.int64(keys[first_keys[kind] + place]) & _PLACE_MASK
-                rest, column = divide(place, strip_columns)
-                rest, row = divide(rest, order[0])
-                leaf, strip = divide(rest, order[2])
-                element = (leaf * order[0] + row) * order[1] + strip * strip_columns + column
+                rest, column = divide_by(place, strip_columns)
+                rest, row = divide_by(rest, rows)
+                leaf, strip = divide_by(rest, strips)
+                element = (leaf * rows + row) * columns + strip * strip_columns + column
                 tags[tagged] = element << 32 | change
                 tagged += 1
             change += 1

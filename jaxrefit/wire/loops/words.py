@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrefit.wire.loops.compiling import Loop, Output
-from jaxrefit.wire.loops.intrinsics import array_at, prefetch
+from jaxrefit.wire.loops.intrinsics import array_at, larger, prefetch, smaller
 
 # Nearly every change misses the cache, so its word is asked for this many changes ahead.
 _AHEAD = 32
@@ -26,7 +26,7 @@ def gather_and_add(
         old = array_at(address, sizes[shards[run]], diffs)
         last = ends[run] - 1
         for change in range(starts[run], ends[run]):
-            prefetch(address + indices[min(change + _AHEAD, last)] * diffs.itemsize)
+            prefetch(address + indices[smaller(change + _AHEAD, last)] * diffs.itemsize)
             words[change] = old[indices[change]] + diffs[change]
 
 
@@ -46,7 +46,7 @@ def add_in_place(
         words = array_at(address, sizes[shards[run]], diffs)
         last = ends[run] - 1
         for change in range(starts[run], ends[run]):
-            prefetch(address + indices[min(change + _AHEAD, last)] * diffs.itemsize)
+            prefetch(address + indices[smaller(change + _AHEAD, last)] * diffs.itemsize)
             words[indices[change]] += diffs[change]
 
 
@@ -81,10 +81,10 @@ def fill_round(
             for run in range(first_runs[number], first_runs[number + 1]):
                 run_indices = array_at(index_addresses[run], counts[run], indices)
                 run_values = array_at(value_addresses[run], counts[run], values)
-                for change in range(max(-slot, 0), min(counts[run], slots - slot)):
+                for change in range(larger(-slot, 0), smaller(counts[run], slots - slot)):
                     own_indices[np.uint64(slot + change)] = run_indices[np.uint64(change)]
                     own_values[np.uint64(slot + change)] = run_values[np.uint64(change)]
                 slot += counts[run]
-            for unused in range(max(slot, 0), slots):
+            for unused in range(larger(slot, 0), slots):
                 own_indices[np.uint64(unused)] = padding
                 own_values[np.uint64(unused)] = 0
