@@ -61,7 +61,7 @@ test-gcs: setup
 	$(BIN)/pytest -m gcs $(ARGS)
 
 test-long: setup
-	$(BIN)/pytest -m 'large and not relay' -s tests/sync
+	$(BIN)/pytest -m 'large and not relay' -s tests/sync tests/wire
 	$(MAKE) test-relay ARGS="-m 'large and relay' -s"
 
 .cache/valkey/bin/valkey-server:

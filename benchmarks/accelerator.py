@@ -44,7 +44,7 @@ def timed(call: Callable[..., T], *arguments: object) -> tuple[float, T]:
 
 @jax.jit
 def read_both(old: Weights, new: Weights) -> list[jax.Array]:
-    """Reads every word of two trees once. No diff can be quicker."""
+    """Reads every word of two trees once, as any diff must."""
     return [jnp.max(lax.bitcast_convert_type(x, np.uint16)) for x in [*old.values(), *new.values()]]
 
 

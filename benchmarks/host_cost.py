@@ -1,7 +1,12 @@
-"""The host's CPU time for each change, on the accelerators' path, beside zstd's on the same planes.
+"""The host's CPU time for each change on the accelerators' path, and how much of it needs the GIL.
 
 Eight simulated devices hold some leaves of an 8B decoder. The trainer splits rows and the server
-columns. XLA's own threads stand for the devices, so their time is left out.
+columns. XLA's own threads stand for the devices, so their time is left out. A ``HostSubscriber``
+follows the same store.
+
+Thread clocks run around the calls that release the GIL: the compiled loops, zstd, and the reads and
+writes of files. All other time counts as needing it, JAX's dispatch and transfers included, so
+that figure is an upper bound.
 
 Each batch has a fixed cost, and a larger model has larger batches. So there are two cases: one
 batch of each of the 8B decoder's shapes, as large as it is there, and a model of two layers.
@@ -20,6 +25,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TypeVar
 from unittest import mock
 
@@ -32,12 +38,13 @@ from benchmarks import decoders
 from benchmarks.decoders import DECODERS, Shapes
 from jaxrefit.arrays import tree
 from jaxrefit.arrays.sharding import ShardedSpec
-from jaxrefit.store.backends import Store
-from jaxrefit.store.chain import Chain
-from jaxrefit.store.parts import Download
-from jaxrefit.wire import tiles
+from jaxrefit.store.backends import DirectoryBackend
+from jaxrefit.wire import zstd
+from jaxrefit.wire.loops import compiling
 
 FIGURES = Path(__file__).parents[1] / "docs" / "benchmarks" / "host_cost.json"
+
+RELEASED = ("loops", "zstd", "files")
 
 T = TypeVar("T")
 Times = dict[str, float]
@@ -57,70 +64,127 @@ def device_seconds() -> Counter[str]:
     return seconds
 
 
-def cpu_times(call: Callable[..., T], *arguments: object) -> tuple[Times, T]:
-    """The seconds of CPU that a call takes on all the host's threads, and on the caller's alone."""
+class Released:
+    """Adds up the CPU time that any thread spends in calls that release the GIL, by their kind."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[str, float]] = []
+        # What timing a call adds outside its own clocks is no part of the product's time.
+        nothing = self.timed("loops", int)
+        started = time.thread_time()
+        for _ in range(10_000):
+            nothing()
+        elapsed = time.thread_time() - started
+        self._overhead = (elapsed - sum(seconds for _, seconds in self._calls)) / 10_000
+
+    def timed(self, kind: str, function: Callable[..., T]) -> Callable[..., T]:
+        def call(*arguments: object, **options: object) -> T:
+            started = time.thread_time()
+            result = function(*arguments, **options)
+            self._calls.append((kind, time.thread_time() - started))
+            return result
+
+        return call
+
+    def take(self) -> Times:
+        """The seconds since the last call."""
+        seconds = dict.fromkeys(RELEASED, 0.0)
+        seconds["clocks"] = len(self._calls) * self._overhead
+        while self._calls:
+            kind, elapsed = self._calls.pop()
+            seconds[kind] += elapsed
+        return seconds
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """It must begin before any loop has been compiled."""
+        compile_loop = compiling._compile
+        contexts = zstd._contexts
+
+        def compressobj(size: int) -> SimpleNamespace:
+            stream = contexts.compressor.compressobj(size=size)
+            compress = self.timed("zstd", stream.compress)
+            return SimpleNamespace(compress=compress, flush=self.timed("zstd", stream.flush))
+
+        def decompress(frame: memoryview, **options: bool) -> bytes:
+            return self.timed("zstd", contexts.decompressor.decompress)(frame, **options)
+
+        timed_contexts = SimpleNamespace(
+            compressor=SimpleNamespace(compressobj=compressobj),
+            decompressor=SimpleNamespace(decompress=decompress),
+        )
+        patches = [
+            (compiling, "_compile", lambda *x: self.timed("loops", compile_loop(*x))),
+            (zstd, "_contexts", timed_contexts),
+            (DirectoryBackend, "create", self.timed("files", DirectoryBackend.create)),
+            (DirectoryBackend, "read", self.timed("files", DirectoryBackend.read)),
+            (os, "pread", self.timed("files", os.pread)),
+        ]
+        with contextlib.ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(mock.patch.object(*patch))
+            yield
+
+
+def cpu_times(released: Released, call: Callable[..., T], *arguments: object) -> tuple[Times, T]:
+    """The seconds of CPU that a call takes on all the host's threads, and what they went to."""
     devices = device_seconds()
-    process, caller = time.process_time(), time.thread_time()
+    released.take()
+    started = time.process_time()
     result = call(*arguments)
-    process, caller = time.process_time() - process, time.thread_time() - caller
-    return {"host": process - (device_seconds() - devices).total(), "caller": caller}, result
+    host = time.process_time() - started - (device_seconds() - devices).total()
+    times = released.take()
+    host -= times.pop("clocks")
+    return {"host": host, **times, "gil": host - sum(times.values())}, result
 
 
-def zstd_times(url: str, version: int) -> tuple[float, float]:
-    """The seconds that one thread takes to compress a delta's planes, and to decompress them."""
-    chain = Chain(Store(url, None))
-    manifest, compressing, decompressing = chain.manifest(version), 0.0, 0.0
-    with Download(chain.store, manifest.schema, 2**30) as download:
-        for tile in download.read(manifest.parts):
-            frame = tile.data().data
-            started = time.thread_time()
-            data = tiles._zstd.decompressor.decompress(frame)
-            decompressing += time.thread_time() - started
-            planes = list(np.frombuffer(data, np.uint8).reshape(-1, tile.count))
-            started = time.thread_time()
-            tiles._compress(planes)
-            compressing += time.thread_time() - started
-    return compressing, decompressing
-
-
-def measure(shapes: Shapes, density: float, repeats: int, url: str) -> dict[str, Times]:
+def measure(
+    shapes: Shapes, density: float, repeats: int, url: str, released: Released
+) -> dict[str, Times]:
     """For each side, the median nanoseconds for each change. One runs at a time, to save memory."""
     versions = range(1, repeats + 1)
-    weights, publishes = decoders.random_weights(shapes), []
+    samples: dict[str, list[Times]] = {"publish": [], "pull": [], "HostSubscriber.pull": []}
+    changes = []
+    weights = decoders.random_weights(shapes)
     with jr.Publisher(url, anchor_every=None) as publisher:
         publisher.warm_up(weights)
         publisher.publish(weights)
         for version in versions:
             weights = jax.block_until_ready(decoders.step(weights, density, version))
-            publishes.append(cpu_times(publisher.publish, weights))
+            times, report = cpu_times(released, publisher.publish, weights)
+            samples["publish"].append(times)
+            changes.append(report.changed)
     digest = jr.digest(weights)
     del weights
 
-    served, pulls = decoders.abstract_weights(shapes, 1), []
+    served = decoders.abstract_weights(shapes, 1)
     with jr.Subscriber(url) as subscriber:
         subscriber.warm_up(served)
         served = subscriber.pull(served, version=0)
         for version in versions:
             pull = functools.partial(subscriber.pull, version=version, donate=True)
-            times, served = cpu_times(pull, served)
-            pulls.append(times)
+            times, served = cpu_times(released, pull, served)
+            samples["pull"].append(times)
     if jr.digest(served) != digest:
         raise SystemExit("The server's weights differ from the trainer's.")
+    del served
 
-    samples: dict[str, list[Times]] = {"publish": [], "pull": []}
-    for (publishing, report), pulling in zip(publishes, pulls, strict=True):
-        publishing["zstd"], pulling["zstd"] = zstd_times(url, report.version)
-        for side, times in zip(samples.values(), (publishing, pulling), strict=True):
-            side.append({name: 1e9 * x / report.changed for name, x in times.items()})
-    return {side: _summary(found) for side, found in samples.items()}
+    with jr.HostSubscriber(url) as host:
+        tensors = host.pull(0)
+        for version in versions:
+            times, tensors = cpu_times(released, host.pull, version)
+            samples["HostSubscriber.pull"].append(times)
+    if jr.digest(tensors) != digest:
+        raise SystemExit("The HostSubscriber's weights differ from the trainer's.")
+    return {side: _summary(found, changes) for side, found in samples.items()}
 
 
-def _summary(samples: list[Times]) -> Times:
-    """Only zstd, which releases the GIL, counts as parallel. So ``serial`` is an upper bound."""
-    times = {name: statistics.median(x[name] for x in samples) for name in samples[0]}
-    serial = max(times["host"] - times["zstd"], times["caller"])
-    times |= {"serial": serial, "parallel": times["host"] - serial}
-    return {name: round(nanoseconds, 2) for name, nanoseconds in times.items()}
+def _summary(samples: list[Times], changes: list[int]) -> Times:
+    summary = {}
+    for name in samples[0]:
+        each = [1e9 * times[name] / count for times, count in zip(samples, changes, strict=True)]
+        summary[name] = round(statistics.median(each), 2)
+    return summary
 
 
 @contextlib.contextmanager
@@ -144,21 +208,25 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
 
+    released = Released()
+
     def run(case: str, shapes: Shapes) -> dict[str, Times]:
         with tempfile.TemporaryDirectory() as url:
-            sides = measure(shapes, arguments.density, arguments.repeats, url)
+            sides = measure(shapes, arguments.density, arguments.repeats, url, released)
         for side, times in sides.items():
             columns = ", ".join(f"{name} {x:.1f} ns" for name, x in times.items())
-            print(f"{case}, {side}: {columns}; {times['host'] / times['zstd']:.2f} times zstd")
+            print(f"{case}, {side}: {columns}")
         return sides
 
-    with batches_of_8b() as shapes:
-        large = run("8B batches", shapes)
+    with released.watching():
+        with batches_of_8b() as shapes:
+            large = run("8B batches", shapes)
+        small = run("2 layers", DECODERS["8B"]._replace(layers=2, vocabulary=0).shapes())
     figures = {
         "machine": f"{platform.machine()}, {os.cpu_count()} cores, jax {jax.__version__}",
         "density": arguments.density,
         "nanoseconds_per_change": large,
-        "two_layers": run("2 layers", DECODERS["8B"]._replace(layers=2, vocabulary=0).shapes()),
+        "two_layers": small,
     }
     arguments.output.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
 

@@ -47,6 +47,6 @@ def test_two_methods_take_equally_long_at_their_break_even_speed():
 
 
 def test_threads_share_only_the_parallel_part_of_the_hosts_work():
-    host_cost = {"nanoseconds_per_change": {"pull": {"serial": 2, "parallel": 16}}}
+    host_cost = {"nanoseconds_per_change": {"pull": {"gil": 2, "host": 18}}}
     assert model.host_seconds(host_cost, "pull", 1e9, threads=1) == pytest.approx(18)
     assert model.host_seconds(host_cost, "pull", 1e9, threads=16) == pytest.approx(3)

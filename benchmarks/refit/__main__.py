@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.refit import plots, tables
 from benchmarks.refit.cases import DENSITIES, Case
 from benchmarks.refit.link import measure_links
-from benchmarks.refit.measure import measure
+from benchmarks.refit.measure import fill_cache, measure
 from benchmarks.refit.module import measure_module
 from benchmarks.refit.snapshots import snapshots
 
@@ -31,6 +31,7 @@ def suite(files: dict[str, Path]) -> list[Case]:
         Case("10 x the leaves", step, copies=10),
         Case("10 x the rows", step, rows=10),
         Case("10,000 small leaves", densities=(0.01,), leaves=10_000),
+        Case("1 device, new machine", step, has_empty_cache=True),
     ]
 
 
@@ -57,6 +58,8 @@ def main() -> None:
         old, new = options.snapshots or map(_apart(snapshots, CACHE).get, ("10", "11"))
         cases = [Case("your case", {"old to new": (old, new)}, peers=True, **given)]
 
+    if is_suite:
+        _apart(fill_cache)
     results: dict[str, Any] = {"cases": {}}
     options.output.mkdir(parents=True, exist_ok=True)
     for case in cases:

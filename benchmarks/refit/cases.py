@@ -27,6 +27,7 @@ class Case:
         leaves: This many small random leaves take the place of the files.
         masters: Whether the trainer holds float32.
         peers: Whether to measure the dense methods, and for the first change all the others.
+        has_empty_cache: Whether the host's loops must be compiled, as on a new machine.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Case:
     leaves: int = 0
     masters: bool = False
     peers: bool = False
+    has_empty_cache: bool = False
 
     def changes(self) -> Iterator[tuple[str, Snapshot, Snapshot]]:
         base = random_weights(self.leaves, _SMALL_LEAF)

@@ -72,7 +72,7 @@ def dense_put(weights: Weights, server: Any) -> int:
 
 
 def reader(old: Weights, new: Weights) -> Callable[[], int]:
-    """The floor under any diff: a call that reads each word of both trees once."""
+    """A jitted call that reads each word of both trees once, as any diff must."""
     by_device = defaultdict(list)
     for name in sorted(old, key=lambda name: old[name].shape):
         for shards in zip(old[name].addressable_shards, new[name].addressable_shards, strict=True):

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import jaxrefit as jr
 from benchmarks.refit import peers
 from benchmarks.refit.cases import Case
 from benchmarks.refit.ends import Devices, Refit, dense_put, reader
@@ -22,6 +23,9 @@ from benchmarks.refit.peers import Snapshot
 
 CODECS = ("fast", "compact")
 HOST, FLOOR, DENSE_PUT = "NumPy host method", "reading both trees", "dense `jax.device_put`"
+DENSE_XOR = "zstd of the dense XOR"
+DENSE_FILE = "dense file"
+APPLIED = ", applied"
 _SECONDS_FOR_A_CHANGE = 12  # After three turns, no more begin once this has passed.
 
 Call = Callable[[], int]
@@ -36,6 +40,8 @@ def measure(case: Case, repeats: int) -> dict[str, Any] | None:
     refits: dict[str, Refit] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        if case.has_empty_cache:  # Numba reads this when it is imported, at the first publish.
+            os.environ["NUMBA_CACHE_DIR"] = str(folder / "numba")
         for title, old, new in case.changes():
             print(f"{case.name}: {title}", file=sys.stderr)
             states = [devices.trainer(x, np.float32 if case.masters else None) for x in (old, new)]
@@ -45,9 +51,9 @@ def measure(case: Case, repeats: int) -> dict[str, Any] | None:
                     result["cold"][codec] = _cold(refits[codec], states)
             others = {HOST: functools.partial(peers.numpy_host, old, new), FLOOR: reader(*states)}
             if case.peers and not result["changes"]:
-                others |= _sparse_peers(old, new)
+                others |= _peers(old, new, folder)
             if case.peers:
-                others["dense file"] = functools.partial(peers.dense_file, new, folder / "dense")
+                others[DENSE_FILE] = functools.partial(peers.dense_file, new, folder / "dense")
                 others[DENSE_PUT] = functools.partial(dense_put, states[1], devices.server(old))
             result["changes"][title] = _warm(refits, states, others, repeats)
             for refit in refits.values():
@@ -61,6 +67,11 @@ def measure(case: Case, repeats: int) -> dict[str, Any] | None:
     return {"hardware": hardware, "jax": jax.__version__, **result}
 
 
+def fill_cache() -> None:
+    """Leaves the compiled loops for bfloat16 on disk, as any earlier run on this machine has."""
+    jr.Subscriber("unused").warm_up(np.zeros(8, jax.numpy.bfloat16))
+
+
 def timed(call: Call) -> tuple[float, int]:
     started = time.perf_counter()
     size = call()
@@ -68,7 +79,7 @@ def timed(call: Call) -> tuple[float, int]:
 
 
 def _cold(refit: Refit, states: list[Any]) -> dict[str, float]:
-    """Each side starts with nothing compiled, as it would in a process of its own."""
+    """Each side starts with no program compiled, as it would in a process of its own."""
     seconds = {}
     jax.clear_caches()
     seconds["anchor publish"] = timed(lambda: refit.publish(states[0]))[0]
@@ -105,11 +116,14 @@ def _anchors(
     return {"seconds": seconds, "bytes": refit.report.anchor_bytes, "extra_memory": extra_memory}
 
 
-def _sparse_peers(old: Snapshot, new: Snapshot) -> dict[str, Call]:
+def _peers(old: Snapshot, new: Snapshot, folder: Path) -> dict[str, Call]:
     return {
         "int32 index and value": lambda: peers.index_and_value(old, new),
-        "zstd of the dense XOR": lambda: peers.dense_xor(old, new),
-        "NeMo RL's method, our code": functools.partial(peers.Tracker(old), new),
+        DENSE_XOR: lambda: peers.dense_xor(old, new),
+        "NeMo RL's payload, from our tracker": functools.partial(peers.Tracker(old), new),
+        HOST + APPLIED: peers.numpy_host_receiver(old, new),
+        DENSE_XOR + APPLIED: peers.dense_xor_receiver(old, new),
+        DENSE_FILE + APPLIED: peers.dense_file_receiver(new, folder / "received"),
     }
 
 

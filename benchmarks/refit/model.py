@@ -35,7 +35,8 @@ def cost(sweep: dict[str, Any], method: str, density: float) -> Cost:
 def host_seconds(host_cost: dict[str, Any], side: str, changes: float, threads: int) -> float:
     """The time that one process's host takes for its changes, when accelerators do the rest."""
     nanoseconds = host_cost["nanoseconds_per_change"][side]
-    return changes * (nanoseconds["serial"] + nanoseconds["parallel"] / threads) / 1e9
+    parallel = nanoseconds["host"] - nanoseconds["gil"]
+    return changes * (nanoseconds["gil"] + parallel / threads) / 1e9
 
 
 def break_even(smaller: Cost, quicker: Cost) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.refit import model
 from benchmarks.refit.cases import DENSITIES, percent
-from benchmarks.refit.measure import CODECS, FLOOR, HOST
+from benchmarks.refit.measure import APPLIED, CODECS, DENSE_FILE, DENSE_XOR, FLOOR, HOST
 
 Results = dict[str, Any]
 
@@ -26,7 +26,7 @@ def tables(results: Results) -> dict[str, str]:
     found = {
         "machine": f"{first['hardware']}, jax {first['jax']}\n",
         "peers": _peers(change),
-        "changes": _changes(cases),
+        "changes": _changes({name: x for name, x in cases.items() if "new machine" not in name}),
         "cold": _cold(cases),
     }
     if "dense file" in change["methods"]:
@@ -50,13 +50,14 @@ def fill(page: str, found: dict[str, str]) -> str:
 def _headline(change: Results) -> str:
     methods = change["methods"]
 
-    def row(title: str, send: str, apply: str | None) -> list[str]:
-        applied = _time(methods[apply]["seconds"]) if apply else ""
+    def row(title: str, send: str, apply: str) -> list[str]:
+        applied = _time(methods[apply]["seconds"])
         return [title, _size(methods[send]["bytes"]), _time(methods[send]["seconds"]), applied]
 
-    rows = [row(f'`codec="{x}"`', f"{x} publish", f"{x} pull") for x in CODECS]
-    rows.append(row("positions and XORs in NumPy, neither verified nor stored", HOST, None))
-    rows.append(row("the whole model, as one file", "dense file", None))
+    rows = [row(f'jaxrefit, `codec="{x}"`', f"{x} publish", f"{x} pull") for x in CODECS]
+    rows.append(row("NeMo RL's method: gaps and XORs under zstd", HOST, HOST + APPLIED))
+    rows.append(row("slime's method: zstd of the dense XOR", DENSE_XOR, DENSE_XOR + APPLIED))
+    rows.append(row("a dense copy, as one file", DENSE_FILE, DENSE_FILE + APPLIED))
     return _table(["", "bytes", "to send", "to apply"], rows)
 
 
@@ -65,7 +66,8 @@ def _peers(change: Results) -> str:
     for name, x in change["methods"].items():
         sizes = [f"{x['bytes']:,}", _each(x["bytes"], change)]
         times = [f"{1000 * x['seconds']:.0f}", f"{x['seconds'] / host:.2f}"]
-        rows.append([name, *(["", ""] if name == FLOOR or "pull" in name else sizes), *times])
+        sends_nothing = name == FLOOR or name.endswith(("pull", APPLIED))
+        rows.append([name, *(["", ""] if sends_nothing else sizes), *times])
     return _table(["method", "bytes", "per change", "ms", "x host"], rows)
 
 
@@ -155,10 +157,12 @@ def _module(seconds: dict[str, float]) -> str:
 
 def _host(host_cost: Results) -> str:
     rows = [
-        [side, *(f"{x[key]:.1f}" for key in ("host", "zstd", "caller", "serial"))]
+        [side, *(f"{x[key]:.1f}" for key in ("host", "loops", "zstd", "files", "gil"))]
         for side, x in host_cost["nanoseconds_per_change"].items()
     ]
-    return _table(["ns for each change", "host", "zstd alone", "caller", "serial"], rows)
+    return _table(
+        ["ns for each change", "all", "compiled loops", "zstd", "files", "needs the GIL"], rows
+    )
 
 
 def _paper(sweep: Results, host_cost: Results) -> str:

@@ -80,7 +80,8 @@ def shard_arrays(array: jax.Array, spec: ShardedSpec) -> list[jax.Array]:
     """Each shard of an array on the devices of ``spec``, as an array on one device."""
     if spec.shards == 1:
         return [array.addressable_data(0)]
-    by_device = {shard.device: shard.data for shard in array.addressable_shards}
+    pieces = map(array.addressable_data, range(len(array.sharding.addressable_devices)))
+    by_device = {piece.device: piece for piece in pieces}
     return [by_device[device] for device in spec.shard_devices]
 
 

@@ -20,7 +20,7 @@ _COMMANDS = {
     "export": "write a version of a store as a Hugging Face directory",
     "follow": "keep running vLLM servers at a store's newest version",
     "diff": "measure what delta sync would save between two Hugging Face directories",
-    "check-device": "check that this host's devices refit every 8- and 16-bit pattern exactly",
+    "check-device": "check that this host's devices refit weights exactly",
     "check-trace": "check that the trainer used the experts that the rollout chose",
 }
 

@@ -25,18 +25,20 @@ class Spool:
         self._end = 0
         self._lock = threading.Lock()
 
-    def has_room(self, size: int) -> bool:
-        """Whether so many more bytes would stay in memory."""
-        return size <= self._room
+    def reserve(self, size: int) -> bool:
+        """Whether so many bytes fit in memory. If they do, the caller keeps them there itself."""
+        with self._lock:
+            fits = size <= self._room
+            self._room -= size * fits
+            return fits
 
     def keep(self, array: np.ndarray) -> Callable[[], np.ndarray]:
         """Takes an array of integers, and returns the function that gives it back."""
         shape, dtype, size = array.shape, array.dtype, array.nbytes
+        if self.reserve(size):
+            return lambda: array
         try:
             with self._lock:
-                if size <= self._room:
-                    self._room -= size
-                    return lambda: array
                 file = self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 offset, self._end = self._end, self._end + size
             data, done = np.ascontiguousarray(array).data.cast("B"), 0

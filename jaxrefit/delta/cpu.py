@@ -30,8 +30,9 @@ _WORDS_OF_A_JOB = 2**23
 _SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
 _CHANGES_OF_A_TABLE = 2**17  # A table ends at the first piece that takes it past so many.
 
-# Left on, this pass turns a bf16 scatter on CPU into a float32 one over a copy of the leaf.
-_KEEP_BF16 = {"xla_disable_hlo_passes": "float-normalization-bf16"}
+# The first pass would turn a bf16 scatter into a float32 one over a copy of the leaf. The second
+# would give each leaf kernels of its own, which doubles the time to compile.
+_IN_PLACE = {"xla_disable_hlo_passes": "float-normalization-bf16,fusion"}
 
 
 class _Pieces(NamedTuple):
@@ -195,11 +196,11 @@ def _set_program(spec: ShardedSpec, as_values: bool) -> Program:
         return from_words(_set(to_words(leaf), indices, words), spec.local_shape, spec.dtype)
 
     def set_words(leaves: list[jax.Array], *tables: jax.Array) -> list[jax.Array]:
-        # Behind the barrier the rows are not constants, so all leaves share one compiled kernel.
+        # Behind the barrier the rows are arguments, so all the leaves share their kernels.
         rows = lax.optimization_barrier([np.uint32(row) for row in range(len(leaves))])
         return [set_leaf(leaf, row, *tables) for leaf, row in zip(leaves, rows, strict=True)]
 
-    options = _KEEP_BF16 if as_values else None
+    options = _IN_PLACE if as_values else None
     return per_shard(set_words, spec, returns_leaves=True, donate=True, compiler_options=options)
 
 
@@ -229,5 +230,5 @@ def _scatters_exactly(dtype: np.dtype) -> bool:
     one_cpu = jax.sharding.Mesh(jax.local_devices(backend="cpu")[:1], ("cpu",))
     with own_context(ShardedSpec(values.shape, dtype, jax.NamedSharding(one_cpu, jax.P()))):
         indices = np.arange(patterns.size, dtype=np.uint32)
-        result = np.asarray(jax.jit(_set, compiler_options=_KEEP_BF16)(values, indices, written))
+        result = np.asarray(jax.jit(_set, compiler_options=_IN_PLACE)(values, indices, written))
     return np.array_equal(dtypes.host_words(result), np.append(written, patterns))

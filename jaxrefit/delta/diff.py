@@ -195,6 +195,8 @@ class Diff:
 
         def pack() -> list[Tile]:
             tiles = packing.pack(waiting.tables, self._layout, density if is_cut else None)
+            if self._spool.reserve(sum(tile.size for tile in tiles)):
+                return tiles
             return [tile.spooled(self._spool) for tile in tiles]
 
         nbytes = sum(table.nbytes for table in waiting.tables)
@@ -264,7 +266,7 @@ class Diff:
                 for job in [*encoding.ranking_jobs(tile, dtype, read), None]:
                     yield functools.partial(run, tile, job)
 
-        ranked = []
+        ranked: list[Tile] = []
         for tile, result in pool.run_in_order(jobs(), spare=pool.THREADS + 4):
             if result is None:
                 yield from encoding.smaller(tile, ranked)

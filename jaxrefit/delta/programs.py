@@ -42,12 +42,12 @@ def select_slots(spec: ShardedSpec) -> int:
 
     Scratch memory grows with the slots, and with the axes for which each holds a coordinate.
     """
-    return _slots(spec, words_per_slot=128 * max(len(spec.shard_shape), 2))
+    return _slots(spec, words_per_slot=88 * max(len(spec.shard_shape), 2))
 
 
 def add_slots(spec: ShardedSpec) -> int:
     """The same for a pull, which needs less scratch for a slot."""
-    return _slots(spec, words_per_slot=128)
+    return _slots(spec, words_per_slot=80)
 
 
 def _slots(spec: ShardedSpec, words_per_slot: int) -> int:
@@ -83,7 +83,8 @@ def mark_program(spec: ShardedSpec) -> Program:
         old, new = sides
         masks = jnp.stack(list(map(mark_leaf, old, new)))
         ends = lax.population_count(masks).sum(axis=-1, dtype=np.uint32).cumsum(axis=-1)
-        sums = sum_shards(new, cursor[:-1], spec)
+        # Without the barrier a GPU would keep the words of `new` in memory, for their two readers.
+        sums = sum_shards(lax.optimization_barrier(new), cursor[:-1], spec)
         return masks, ends, jnp.concatenate([sums, ends[:, -1:]], axis=1)
 
     return per_shard(mark, spec)

@@ -44,7 +44,7 @@ class Returned(NamedTuple):
 
     paths: Sequence[tuple[Path, ...]]
     specs: Sequence[ShardedSpec]
-    leaves: Sequence[weakref.ref[jax.Array] | None]
+    leaves: Sequence[weakref.ref[Any] | None]
     layout: Layout
     sums: np.ndarray
 
@@ -213,7 +213,7 @@ class ArrayShards:
         A module is updated now.
         """
         leaves = list(self._flat.leaves)
-        references: list[weakref.ref[jax.Array] | None] = [None] * len(leaves)
+        references: list[weakref.ref[Any] | None] = [None] * len(leaves)
         with deferring_interrupts(self._has_donated):
             for i, leaf in enumerate(self._leaves):
                 if leaf is not self._given[i]:
@@ -269,8 +269,8 @@ class ArrayShards:
     def _touched(self, tables: Sequence[Table]) -> tuple[list[Batch], list[Batch]]:
         """The batches that some tables change: those in host memory, and those on accelerators."""
         shards = np.unique(np.concatenate([table.shards for table in tables]))
-        in_host_memory = []
-        on_devices = []
+        in_host_memory: list[Batch] = []
+        on_devices: list[Batch] = []
         for batch in self._tree.batches:
             if has_changes(batch, shards):
                 (in_host_memory if is_in_host_memory(batch.spec) else on_devices).append(batch)
@@ -317,7 +317,7 @@ class ArrayShards:
         if not rows:
             return {}
         leaves = dict(zip(rows, anchors.allocate(spec, len(rows)), strict=True))
-        frames = {}
+        frames: dict[int, np.ndarray] = {}
         for row, shards in leaves.items():
             frames.update(enumerate(shards, batch.shards.start + row * spec.shards))
         whole.decode_into(frames, shows_progress=False)
@@ -358,7 +358,8 @@ def _known_specs(flat: Flat, returned: Returned | None) -> list[ShardedSpec | No
     known: list[ShardedSpec | None] = [None] * len(flat.leaves)
     if returned is not None and returned.paths == flat.paths:
         for i, (leaf, reference) in enumerate(zip(flat.leaves, returned.leaves, strict=True)):
-            if reference is not None and reference() is leaf and not leaf.is_deleted():
+            is_same = reference is not None and leaf is not None and reference() is leaf
+            if is_same and not leaf.is_deleted():
                 known[i] = returned.specs[i]
     return known
 

@@ -203,7 +203,7 @@ def _describe_syntax(source: str, error: yaml.MarkedYAMLError) -> str:
     mark, problem = error.problem_mark, ", ".join(filter(None, [error.context, error.problem]))
     # These two look like spaces, and the parser may stumble only on a later line.
     for character, name in (("\t", "tab"), ("\xa0", "no-break space")):
-        if mark and mark.buffer and character in mark.buffer[: mark.pointer + 1]:
+        if mark and mark.buffer and character in mark.buffer[: (mark.pointer or 0) + 1]:
             line = mark.buffer.partition(character)[0].count("\n") + 1
             problem += f". Line {line} has a {name}; YAML needs plain spaces"
     if mark and mark.buffer and re.match(_LIKE_A_COLLECTION, mark.buffer.splitlines()[mark.line]):

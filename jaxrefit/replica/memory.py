@@ -15,6 +15,9 @@ from jaxrefit.wire.tables import Table
 _WORDS_OF_A_JOB = 2**21
 _HASHED_AT_ONCE = 1024
 
+_Array = np.ndarray
+_TableArguments = tuple[_Array, _Array, _Array, _Array, _Array, _Array, _Array]
+
 
 class HostMemory:
     """The words of some of a layout's shards.
@@ -119,7 +122,7 @@ class HostMemory:
         words = np.asarray(_Borrowed(interface, self._owner))
         return words if box == frame else words[boxes.relative(box, frame)]
 
-    def _arguments(self, table: Table) -> tuple[np.ndarray, ...]:
+    def _arguments(self, table: Table) -> _TableArguments:
         assert self.addresses[table.shards].all()
         runs = (table.shards, table.starts, table.ends)
         return (self.addresses, self.layout.frame_sizes, *runs, table.indices, table.diffs)

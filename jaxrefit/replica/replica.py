@@ -30,6 +30,9 @@ class Replica(Generic[AnyShards]):
         leaf_sums: uint32 ``[leaves, 2]``, which are equal for two leaves with equal bits.
     """
 
+    digest: str | None
+    leaf_sums: np.ndarray
+
     def __init__(self, shards: AnyShards, group: Group | None = None, placement: str = "") -> None:
         self.shards = shards
         self._group = group or Group()
@@ -75,7 +78,7 @@ class Replica(Generic[AnyShards]):
         state = {"placement": self._placement, "sums": own}
         total = self._group.run_on_leader("weights", state, add_up)
         schema = shards.layout.schema
-        self.digest: str | None = None
+        self.digest = None
         self.leaf_sums = np.zeros((len(schema.leaves), 2), np.uint32)
         if total is not None:
             self.leaf_sums = _from_text(total)

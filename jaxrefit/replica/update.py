@@ -16,8 +16,9 @@ from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Table
 from jaxrefit.wire.tiles import Tile
 
-# One job unpacks about so many changes. Its temporaries then stay in a core's cache.
-_CHANGES_OF_A_JOB = 2**15
+# One job unpacks between so many changes. Each has a fixed cost, for which it needs the GIL.
+_FEWEST_CHANGES_OF_A_JOB = 2**15
+_MOST_CHANGES_OF_A_JOB = 2**19
 
 _TABLE_BYTES = 8  # Of a change in a table, with its index and two bf16 words.
 
@@ -126,24 +127,26 @@ def add_pieces(shards: Addable, pieces: Sequence[Piece]) -> None:
 
 def _in_pieces(tiles: Sequence[Tile], layout: Layout) -> list[Piece]:
     """Joins small tiles, and gives the largest pieces first so that the threads end together."""
+    share = min(sum(tile.words for tile in tiles), _wave_words(layout)) // (4 * pool.THREADS)
+    limit = min(max(share, _FEWEST_CHANGES_OF_A_JOB), _MOST_CHANGES_OF_A_JOB)
     pieces: list[Piece] = []
     last_word = np.dtype(bool)  # No word has this dtype.
     for tile in tiles:
         word = layout.word_dtypes[tile.region.leaves[0]]
-        if word == last_word and pieces[-1].words + tile.words <= _CHANGES_OF_A_JOB:
+        if word == last_word and pieces[-1].words + tile.words <= limit:
             pieces[-1].tiles.append(tile)
             pieces[-1].words += tile.words
         else:
             pieces.append(Piece([tile], tile.words))
         last_word = word
-    if len(pieces) < 4 * pool.THREADS:
+    if len(pieces) <= 8 * pool.THREADS:  # With more, a batch's pieces should stay in one wave.
         pieces.sort(key=lambda piece: -piece.words)
     return pieces
 
 
 def _in_waves(pieces: Sequence[Piece], layout: Layout) -> list[list[Piece]]:
     """One or more *waves* of pieces, whose tables take at most an eighth of the shards' size."""
-    room = max(layout.nbytes // 8, 2**20) // (_TABLE_BYTES * max(layout.most_copies, 1))
+    room = _wave_words(layout)
     waves: list[list[Piece]] = [[]]
     words = 0
     for piece in pieces:
@@ -153,6 +156,10 @@ def _in_waves(pieces: Sequence[Piece], layout: Layout) -> list[list[Piece]]:
         waves[-1].append(piece)
         words += piece.words
     return waves
+
+
+def _wave_words(layout: Layout) -> int:
+    return max(layout.nbytes // 8, 2**20) // (_TABLE_BYTES * max(layout.most_copies, 1))
 
 
 def _held(tiles: Sequence[Tile], layout: Layout) -> list[Tile]:

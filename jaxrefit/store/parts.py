@@ -321,9 +321,15 @@ class Download:
             spool = self._spool
             if spool is None:  # Ctrl-C left this request running.
                 raise StoreError("The download was abandoned.")
-            if data is not None and (source.pinned is None or spool.has_room(len(data))):
+            if data is not None:
                 array = np.frombuffer(data, np.uint8)
-                return [Tile(*row, spool.keep(array[at - start :][: row.size])) for at, row in rows]
+                fits = spool.reserve(array.size)
+                if fits or source.pinned is None:
+                    tiles = []
+                    for offset, row in rows:
+                        own = array[offset - start : offset - start + row.size]
+                        tiles.append(Tile(*row, own.view if fits else spool.keep(own)))
+                    return tiles
         assert source.pinned is not None
         load = functools.partial(_load_pinned, source.pinned)
         return [Tile(*row, functools.partial(load, at, row.size)) for at, row in rows]

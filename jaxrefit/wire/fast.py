@@ -1,5 +1,6 @@
 """The ``fast`` codec: the byte planes of the gaps between changes, and of their diffs."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,8 +50,7 @@ def encode(changes: Changes) -> list[Tile]:
         return []
 
     gaps = np.empty(max(counts), np.int64)
-    most_gap_planes = (int(changes.positions.max()).bit_length() + 7) // 8
-    data = np.empty(start * (most_gap_planes + changes.diffs.itemsize), np.uint8)
+    data = np.empty(start * (MAX_GAP_PLANES + changes.diffs.itemsize), np.uint8)
     data_ends = np.empty(len(ends), np.int64)
     loops.planes.changes_to_planes(
         np.array(ends, np.int64), changes.positions, changes.diffs, gaps, data, data_ends
@@ -70,26 +70,17 @@ def decode(tiles: Sequence[Tile], word: np.dtype) -> Changes:
     Raises:
         CorruptError: If a tile is malformed, or has a position outside its region.
     """
-    contents = []
-    gap_planes = []
-    for tile in tiles:
-        fewest_bytes = word.itemsize * tile.words
-        sizes = range(fewest_bytes, fewest_bytes + (MAX_GAP_PLANES + 1) * tile.words, tile.words)
-        contents.append(zstd.decompress(tile.data().data, sizes, "A tile"))
-        gap_planes.append(sizes.index(len(contents[-1])))
-
-    regions = [tile.region for tile in tiles]
-    ends = np.cumsum([tile.words for tile in tiles], dtype=np.int64)
+    ends = np.array(list(itertools.accumulate(tile.words for tile in tiles)), np.int64)
     positions = np.empty(ends[-1], np.int64)
     diffs = np.empty(ends[-1], word)
-    is_sound = loops.planes.planes_to_changes(
-        np.frombuffer(b"".join(contents), np.uint8),
-        ends,
-        np.array(gap_planes, np.int64),
-        np.array([region.positions for region in regions], np.int64),
-        positions,
-        diffs,
-    )
-    if not is_sound:
-        raise CorruptError("A tile has a position past the end of its region. Encode it again.")
-    return Changes(regions, ends, positions, diffs)
+    start = 0
+    for tile in tiles:
+        count = tile.words
+        fewest_bytes = word.itemsize * count
+        sizes = range(fewest_bytes, fewest_bytes + MAX_GAP_PLANES * count + 1, count)
+        data = np.frombuffer(zstd.decompress(tile.data().data, sizes, "A tile"), np.uint8)
+        limit = tile.region.positions
+        if not loops.planes.planes_to_changes(data, count, limit, start, positions, diffs):
+            raise CorruptError("A tile has a position past the end of its region. Encode it again.")
+        start += count
+    return Changes([tile.region for tile in tiles], ends, positions, diffs)

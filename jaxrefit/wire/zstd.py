@@ -14,6 +14,7 @@ from jaxrefit.core.errors import CorruptError
 
 # Byte planes have skewed bytes but few repeats, and a short match costs more than its literals.
 _PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
+_END_OF_BLOCK = zstandard.COMPRESSOBJ_FLUSH_BLOCK
 
 
 class _Contexts(threading.local):
@@ -31,11 +32,9 @@ def compress(data: np.ndarray, plane_size: int) -> bytes:
     """One frame, in which each plane starts a block and so gets a Huffman table of its own."""
     stream = _contexts.compressor.compressobj(size=data.size)
     view = data.data
-    pieces: list[bytes] = []
-    for start in range(0, data.size, plane_size):
-        if start:
-            pieces.append(stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
-        pieces.append(stream.compress(view[start : start + plane_size]))
+    pieces = [stream.compress(view[:plane_size])]
+    for start in range(plane_size, data.size, plane_size):
+        pieces += (stream.flush(_END_OF_BLOCK), stream.compress(view[start : start + plane_size]))
     pieces.append(stream.flush())
     return b"".join(pieces)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from unittest import mock
 
 import jax
@@ -21,6 +20,7 @@ from jaxrefit.core.dtypes import DTYPES
 from jaxrefit.delta import programs
 from jaxrefit.wire import fast
 from jaxrefit.wire.tiles import Region
+from tests.platforms import on_platform
 from tests.support import (
     BF16,
     abstract,
@@ -43,7 +43,7 @@ SHAPE = (96, 120)  # Most tests share it, and with it their programs.
 
 
 def accelerator():
-    return mock.patch.dict(os.environ, JAXREFIT_KERNELS="accelerator")
+    return on_platform("accelerator")
 
 
 def three_leaves():

@@ -16,9 +16,9 @@ from benchmarks.pod import serve
 from jaxrefit.arrays.shares import join
 from jaxrefit.core.errors import PeerError, StoreError
 from jaxrefit.core.group import Group
-from jaxrefit.delta import cpu
 from jaxrefit.delta.shards import ArrayShards
 from jaxrefit.store.backends import Store
+from tests.platforms import on_platform, wrap_writes
 from tests.support import (
     abstract,
     always_ranked,
@@ -207,8 +207,7 @@ def server(url, options):
         if rank == 1:  # Before it has donated anything itself.
             patch.setattr(ArrayShards, "add", lambda *args: 1 / 0)
         if rank == 2:
-            write = cpu.set_words
-            patch.setattr(cpu, "set_words", lambda *args: [write(*args), 1 / 0])
+            wrap_writes(patch, lambda write, leaves: [write(), 1 / 0])
         sub.pull(held, version=4, donate=True)
     held = sub.pull(caught.value.weights, donate=True)
     assert_same_bits(held, run[6])
@@ -295,6 +294,12 @@ def both(folder):
     group.run_on_leader("end", None, len)
 
 
+def run_job(job):
+    platform, name, *arguments = job
+    with on_platform(platform):
+        return globals()[name](*arguments)
+
+
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)
-    serve(lambda job: globals()[job[0]](*job[1:]))
+    serve(run_job)

@@ -18,6 +18,7 @@ from benchmarks.services import relay_server
 from jaxrefit.core.errors import StoreError
 from jaxrefit.store.backends import Retries, Store
 from jaxrefit.store.chain import Chain
+from tests.platforms import on_platform
 from tests.support import abstract, assert_same_bits, noise, on_device, step
 from tests.sync.stores import contents, faulty_writer, intercepted, numbers, restore, unnamed_parts
 
@@ -408,9 +409,12 @@ LONG, RELAY = pytest.mark.large, pytest.mark.relay
 @pytest.mark.parametrize(
     ("kind", "count", "seed"),
     [
+        # A run with an odd seed takes the accelerators' path.
         ("memory", 50, 0),
         ("directory", 50, 0),
+        ("directory", 50, 1),
         pytest.param("relay", 100, 0, marks=RELAY),
+        pytest.param("relay", 100, 1, marks=RELAY),
         # These make 10,000 faults, in runs that are short enough to repeat when one fails.
         pytest.param("relay", 1000, 0, marks=[LONG, RELAY]),
         *(pytest.param("memory", 1000, seed, marks=LONG) for seed in range(2)),
@@ -424,6 +428,7 @@ def test_a_subscriber_always_holds_a_version_and_reaches_the_head(
     url, struck = MemoryStore() if kind == "memory" else tmp_path, Counter()
     faults = FAULTS + RELAY_FAULTS * (kind == "relay")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(on_platform("accelerator" if seed % 2 else "cpu"))
         relay = stack.enter_context(relay_server()) if kind == "relay" else None
         run = Run(url, f"{kind} {count} {seed}", relay)
         stack.enter_context(intercepted(run.request))

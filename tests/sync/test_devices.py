@@ -10,6 +10,7 @@ from jaxrefit.delta import donation
 from jaxrefit.store.backends import Store
 from jaxrefit.store.chain import Chain
 from jaxrefit.store.parts import Download
+from tests.platforms import on_platform
 from tests.support import (
     abstract,
     assert_same_bits,
@@ -26,10 +27,9 @@ DENSITIES = (0, 0.01, 1)  # The first is the anchor, and the last sends every le
 
 
 @pytest.fixture(params=["cpu", "accelerator"])
-def kernels(request, monkeypatch):
-    if request.param == "accelerator":
-        monkeypatch.setenv("JAXREFIT_KERNELS", "accelerator")
-    return request.param
+def kernels(request):
+    with on_platform(request.param):
+        yield request.param
 
 
 @pytest.mark.parametrize("donate", [True, False])
@@ -44,6 +44,17 @@ def test_a_pull_keeps_each_leafs_memory_layout(tmp_path, kernels, donate):
         orders = {name: x.format.layout.major_to_minor for name, x in held.items()}
         assert orders == {"turned": (1, 0), "plain": (0, 1)}
         assert_same_bits(held, state)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_trainers_leaf_may_lie_in_column_major_order(tmp_path, kernels, dtype):
+    state = trained((16, 64))[0]
+    publisher, subscriber = jr.Publisher(tmp_path, dtype="bfloat16"), jr.HostSubscriber(tmp_path)
+    for column in range(4):
+        state[3, column] += 1
+        turned = jax.device_put(on_device(state.astype(dtype), ROWS), Format(Layout((1, 0)), ROWS))
+        assert publisher.publish({"w": turned}).changed == (1 if column else state.size)
+        assert_same_bits(subscriber.pull(), {"w": state})
 
 
 @pytest.mark.parametrize("codec", ["fast", "compact"])

@@ -10,11 +10,25 @@ import pytest
 from obstore.store import MemoryStore
 
 import jaxrefit as jr
-from jaxrefit.delta import cpu
 from jaxrefit.store.backends import Store
 from jaxrefit.wire import container
+from tests.platforms import each_platform, wrap_writes  # noqa: F401
 from tests.support import abstract, assert_same_bits, count_changed, noise, on_device, step
-from tests.sync.stores import STATES, failing, published
+from tests.sync.stores import STATES, failing
+
+
+class Publisher(jr.Publisher):
+    """It publishes JAX arrays, since NumPy ones take the same path on every platform."""
+
+    def publish(self, weights):
+        return super().publish(on_device(weights))
+
+
+def published(url, count, **options):
+    pub = Publisher(url, **options)
+    for state in STATES[:count]:
+        pub.publish(state)
+    return pub
 
 
 def assert_pull_refused(url, state, match):
@@ -50,7 +64,7 @@ def test_a_real_file_system_failure_is_a_refit_error(tmp_path):
 
 
 def test_a_failed_first_publish_can_be_repeated(tmp_path):
-    pub = jr.Publisher(tmp_path)
+    pub = Publisher(tmp_path)
     with failing("versions"), pytest.raises(jr.RefitError):
         pub.publish(STATES[0])
     assert (pub.publish(STATES[1]).version, pub.publish(STATES[2]).kind) == (0, "delta")
@@ -133,7 +147,7 @@ def test_a_changed_tree_is_named_on_both_sides(tmp_path):
 
 def test_a_new_publisher_continues_and_the_old_one_is_refused():
     store = MemoryStore()
-    old, new = published(store, 2), jr.Publisher(store)
+    old, new = published(store, 2), Publisher(store)
     report = new.publish(STATES[3])
     assert (report.version, report.kind) == (2, "anchor")
     for call in (lambda: old.publish(STATES[2]), old.anchor):
@@ -144,7 +158,7 @@ def test_a_new_publisher_continues_and_the_old_one_is_refused():
 
 
 def test_a_takeover_during_a_publish_wins(tmp_path, monkeypatch):
-    old, new, create = published(tmp_path, 1), jr.Publisher(tmp_path), Store.create
+    old, new, create = published(tmp_path, 1), Publisher(tmp_path), Store.create
 
     def interrupted(self, key, data):
         if key.startswith("versions"):
@@ -160,14 +174,14 @@ def test_a_takeover_during_a_publish_wins(tmp_path, monkeypatch):
 
 def test_a_device_failure_hands_over_what_survives(tmp_path, monkeypatch):
     published(tmp_path, 2)
-    sub, write = jr.Subscriber(tmp_path), cpu.set_words
+    sub = jr.Subscriber(tmp_path)
 
-    def fail_on_layers(batch, leaves, runs):
-        result = write(batch, leaves, runs)
+    def fail_on_layers(write, leaves):
+        result = write()
         return result if len(leaves) == 1 else 1 / 0
 
     with monkeypatch.context() as patch, pytest.raises(jr.PartialWriteError) as caught:
-        patch.setattr(cpu, "set_words", fail_on_layers)
+        wrap_writes(patch, fail_on_layers)
         sub.pull(on_device(STATES[0]), donate=True)
     survivors = caught.value.weights
     assert_same_bits(survivors["embed"], STATES[1]["embed"])
@@ -182,7 +196,7 @@ def test_the_full_check_catches_a_write_that_went_wrong(tmp_path, monkeypatch):
         monkeypatch.context() as patch,
         pytest.raises(jr.PartialWriteError, match="full check") as caught,
     ):
-        patch.setattr(cpu, "set_words", lambda batch, leaves, runs: [-leaf for leaf in leaves])
+        wrap_writes(patch, lambda write, leaves: [-leaf for leaf in leaves])
         sub.pull(on_device(STATES[0]), donate=True)
     assert sub.version is None
     assert_same_bits(sub.pull(caught.value.weights), STATES[1])
@@ -199,7 +213,7 @@ def test_a_damaged_baseline_is_never_anchored(tmp_path):
 
 def test_large_updates_spool_to_disk_and_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     old = noise((1024, 1024))
-    new, pub = step(old, 0.4), jr.Publisher(tmp_path)
+    new, pub = step(old, 0.4), Publisher(tmp_path)
     pub.publish(old)
     with monkeypatch.context() as patch:
         patch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
@@ -214,7 +228,7 @@ def test_a_pull_with_more_changes_than_memory_allows_at_once_needs_no_disk(tmp_p
     states = [noise((1024, 1024), "uint16")]
     states += [step(states[0], 1e-5)] * 2
     states[2] = states[1] + (np.arange(1024) < 200).astype("uint16")[:, None]
-    pub = jr.Publisher(tmp_path)
+    pub = Publisher(tmp_path)
     for state in states:
         pub.publish(state)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))

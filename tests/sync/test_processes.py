@@ -20,13 +20,16 @@ from tests.sync.pod_worker import states, trained_states
 from tests.sync.stores import STATES, requests, unnamed_parts
 
 
-def test_two_processes_feed_three_on_another_mesh_over_s3():
+@pytest.mark.parametrize(("trainer", "server"), [("cpu", "accelerator"), ("accelerator", "cpu")])
+def test_two_processes_feed_three_on_another_mesh_over_s3(trainer, server):
     run = states()
     with servers.s3() as s3:
         url = s3.place()
-        with launch("tests.sync.pod_worker", 2, 2, ["trainer", url, s3.options]) as results:
+        with launch(
+            "tests.sync.pod_worker", 2, 2, [trainer, "trainer", url, s3.options]
+        ) as results:
             trainers = results()
-        with launch("tests.sync.pod_worker", 3, 2, ["server", url, s3.options]) as results:
+        with launch("tests.sync.pod_worker", 3, 2, [server, "server", url, s3.options]) as results:
             assert results() == [{"version": 6, "digest": jr.digest(run[6])}] * 3
         alone, held = jr.Subscriber(url, storage_options=s3.options), abstract(run[0])
         for version, state in enumerate(run):
@@ -62,8 +65,9 @@ def test_the_two_programs_of_the_guide_run_side_by_side(tmp_path):
 
 
 @pytest.mark.large
-def test_one_job_holds_both_sides_with_every_kind_of_leaf_and_mesh(tmp_path):
-    with launch("tests.sync.pod_worker", 4, 3, ["both", str(tmp_path)]) as results:
+@pytest.mark.parametrize("platform", ["cpu", "accelerator"])
+def test_one_job_holds_both_sides_with_every_kind_of_leaf_and_mesh(tmp_path, platform):
+    with launch("tests.sync.pod_worker", 4, 3, [platform, "both", str(tmp_path)]) as results:
         assert len(results()) == 4
 
 
@@ -77,7 +81,7 @@ def test_a_process_passes_over_compact_tiles_that_only_another_holds(tmp_path):
     delta = chain.manifest(1)
     tiles = Download(chain.store, delta.schema, 2**20).read(delta.parts)
     assert [tile.codec for tile in tiles] == ["compact"] * 2
-    job = ["tiles_of_other_processes", str(tmp_path)]
+    job = ["cpu", "tiles_of_other_processes", str(tmp_path)]
     with launch("tests.sync.pod_worker", 2, 1, job) as results:
         assert results() == [{}, {}]
 

@@ -271,7 +271,7 @@ def _patch(buffer: Buffer) -> tuple[torch.Tensor, torch.Tensor] | None:
     if buffer.written is None:
         return None
     index_dtype = np.int32 if buffer.words.size < 2**31 else np.int64
-    indices = np.concatenate([np.zeros(0, index_dtype), *buffer.written], dtype=index_dtype)
+    indices: np.ndarray = np.concatenate([np.zeros(0, int), *buffer.written], dtype=index_dtype)
     words = buffer.words.reshape(-1).take(indices)
     return torch.from_numpy(indices), torch.from_numpy(words.view(f"i{words.itemsize}"))
 

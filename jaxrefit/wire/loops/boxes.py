@@ -189,7 +189,7 @@ def place_in_shards(
                         is_here = np.uint64(row + row_to_box) < box_rows
                         row += row_to_frame
                     else:
-                        is_here = move_row(row, rank, tile_boxes, tile, boxes, shard) >= 0
+                        is_here = np.bool_(move_row(row, rank, tile_boxes, tile, boxes, shard) >= 0)
                         row = move_row(row, rank, tile_boxes, tile, frames, shard)
                     is_here &= np.uint64(column + column_to_box) < box_columns
                     diff = tile_diffs[np.uint64(change)]

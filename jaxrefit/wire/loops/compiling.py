@@ -20,6 +20,9 @@ R = TypeVar("R")
 # An array that a loop writes to. Every other array is read-only inside the loop.
 Output = Annotated[np.ndarray, "output"]
 
+# Numba's `int(x)` leaves an unsigned integer unsigned, and one mixed with a signed one is a float.
+int64: Callable[[Any], int] = np.int64  # type: ignore[assignment]
+
 # A loop allocates nothing, so it needs no reference counts, and it never divides by zero.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxrefit.wire.loops.compiling import Loop, Output, helper
+from jaxrefit.wire.loops.compiling import Loop, Output, helper, int64
 from jaxrefit.wire.loops.intrinsics import (
     MASK_WORDS,
     address_of,
@@ -161,7 +161,7 @@ def _round_masters(masters: np.ndarray, start: int, rounded: np.ndarray) -> bool
         end = masters.size
     is_castable = True
     for n in range(start, end):
-        bits = np.int64(masters[np.uint64(n)])
+        bits = int64(masters[np.uint64(n)])
         rounded[np.uint64(n)] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         magnitude = bits & 0x7FFF_FFFF
         is_castable &= (magnitude == 0) | ((magnitude >= 0x0080_0000) & (magnitude <= 0x7F80_0000))

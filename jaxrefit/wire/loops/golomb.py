@@ -5,7 +5,7 @@ A value is a *head*, in unary, and a *tail* of plain bits. All the heads come be
 
 import numpy as np
 
-from jaxrefit.wire.loops.compiling import Loop, Output, helper
+from jaxrefit.wire.loops.compiling import Loop, Output, helper, int64
 from jaxrefit.wire.loops.intrinsics import (
     bit_length,
     larger,
@@ -101,7 +101,7 @@ def decode(data: np.ndarray, sizes: np.ndarray, values: Output) -> int:
                     if read == data.size:
                         return ENDS_TOO_SOON
                     head += waiting_bits
-                    waiting = np.int64(data[read])
+                    waiting = int64(data[read])
                     waiting_bits = 8
                     read += 1
                 zeros = lowest_bit(np.uint64(waiting))
@@ -124,7 +124,7 @@ def decode(data: np.ndarray, sizes: np.ndarray, values: Output) -> int:
             while waiting_bits < width:
                 if read == data.size:
                     return ENDS_TOO_SOON
-                waiting |= np.int64(data[read]) << waiting_bits
+                waiting |= int64(data[read]) << waiting_bits
                 waiting_bits += 8
                 read += 1
             values[n] = floor + (top << width | waiting & ((1 << width) - 1))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxrefit.wire.loops.compiling import Loop, Output
-from jaxrefit.wire.loops.intrinsics import bit_length
+from jaxrefit.wire.loops.compiling import Loop, Output, int64
+from jaxrefit.wire.loops.intrinsics import bit_length, divide
 
 
 @Loop
@@ -54,7 +54,7 @@ def changes_to_planes(
             written += count
         for plane in range(diffs.itemsize):
             for n in range(count):
-                diff = np.int64(diffs[np.uint64(start + n)])
+                diff = int64(diffs[np.uint64(start + n)])
                 zigzag = (diff << 1) ^ -(diff >> sign_bit)
                 data[np.uint64(written + n)] = zigzag >> 8 * plane
             written += count
@@ -64,42 +64,32 @@ def changes_to_planes(
 
 @Loop
 def planes_to_changes(
-    data: np.ndarray,
-    ends: np.ndarray,
-    gap_planes: np.ndarray,
-    limits: np.ndarray,
-    positions: Output,
-    diffs: Output,
+    data: np.ndarray, count: int, limit: int, start: int, positions: Output, diffs: Output
 ) -> bool:
-    """The inverse of ``changes_to_planes``. It returns False at a position past its tile's limit.
+    """Decodes a ``fast`` tile into the outputs, from ``start``.
 
-    ``data`` may hold anything, but must be as long as ``ends`` and ``gap_planes`` say. A gap has at
-    most 7 planes and a limit is below 2**62, so no position can overflow.
+    It returns False at a position that is not below ``limit``.
+    ``data`` may hold anything, but must be the planes of ``count`` changes. A gap has at most 7
+    planes and the limit is below 2**62, so no position can overflow.
     """
-    start = read = 0
-    for tile in range(ends.size):
-        count = ends[tile] - start
-        gaps = positions[start : ends[tile]]
+    gap_planes = divide(data.size, count)[0] - diffs.itemsize
+    for n in range(count):
+        positions[np.uint64(start + n)] = 0
+    for plane in range(gap_planes):
         for n in range(count):
-            gaps[n] = 0
-        for plane in range(gap_planes[tile]):
-            for n in range(count):
-                gaps[n] |= np.int64(data[np.uint64(read + n)]) << 8 * plane
-            read += count
+            byte = int64(data[np.uint64(plane * count + n)])
+            positions[np.uint64(start + n)] |= byte << 8 * plane
 
-        position = -1
-        limit = limits[tile]
-        for n in range(count):
-            position += gaps[n] + 1
-            if position >= limit:
-                return False
-            gaps[n] = position
+    position = -1
+    for n in range(start, start + count):
+        position += positions[np.uint64(n)] + 1
+        if position >= limit:
+            return False
+        positions[np.uint64(n)] = position
 
-        for n in range(count):
-            zigzag = 0
-            for plane in range(diffs.itemsize):
-                zigzag |= data[np.uint64(read + plane * count + n)] << 8 * plane
-            diffs[np.uint64(start + n)] = (zigzag >> 1) ^ -(zigzag & 1)
-        read += diffs.itemsize * count
-        start = ends[tile]
+    for n in range(count):
+        zigzag = 0
+        for plane in range(diffs.itemsize):
+            zigzag |= data[np.uint64((gap_planes + plane) * count + n)] << 8 * plane
+        diffs[np.uint64(start + n)] = (zigzag >> 1) ^ -(zigzag & 1)
     return True

@@ -13,7 +13,7 @@ import math
 
 import numpy as np
 
-from jaxrefit.wire.loops.compiling import Loop, Output, helper
+from jaxrefit.wire.loops.compiling import Loop, Output, helper, int64
 from jaxrefit.wire.loops.finding import BLOCK_WORDS, list_bits, read_ahead
 from jaxrefit.wire.loops.intrinsics import (
     MASK_WORDS,
@@ -72,7 +72,7 @@ def classify_changes(
         leaf, index = divide_by(positions[smaller(change + _AHEAD, keys.size - 1) * width], size)
         prefetch(addresses[leaf] + index * like.itemsize)
         leaf, index = divide_by(positions[change * width + width - 1], size)
-        word = np.int64(array_at(addresses[leaf], size, like)[index])
+        word = int64(array_at(addresses[leaf], size, like)[index])
         keys[change] = word >> shift & exponent_mask
     for change in range(keys.size):
         changed[keys[change]] += 1
@@ -88,7 +88,7 @@ def classify_changes(
             prefetch(address + _sampled(number + _AHEAD, volume - run) * width * like.itemsize)
             first = _sampled(number, volume - run)
             for element in range(first, first + run):
-                costs[np.int64(base[element * width + width - 1]) >> shift & exponent_mask] += 1
+                costs[int64(base[element * width + width - 1]) >> shift & exponent_mask] += 1
     for exponent in range(costs.size):
         held = costs[exponent] * (volume / samples)
         if held < changed[exponent]:
@@ -101,7 +101,7 @@ def classify_changes(
     for change in range(keys.size):
         leaf, index = divide_by(positions[change * width], size)
         per_leaf[leaf] += 1
-        kind = np.int64(keys[change]) - low
+        kind = int64(keys[change]) - low
         if not 0 <= kind < classes:
             kind = classes
         _, place = _strip_and_place(index >> (width >> 1), rows, columns, strip_columns)
@@ -113,7 +113,7 @@ def classify_changes(
 def _sampled(sample: int, volume: int) -> int:
     """The golden ratio spreads the samples, so that they follow no row or column."""
     turns = sample * _GOLDEN_RATIO
-    return np.int64((turns - np.int64(turns)) * volume)
+    return int64((turns - int64(turns)) * volume)
 
 
 @helper
@@ -189,13 +189,13 @@ def list_candidates(
             # While the block is in the cache, each index gets its class.
             for n in range(listed, found):
                 index = keys[np.uint64(n)]
-                kind = (np.int64(base[index]) >> shift & exponent_mask) - low
+                kind = (int64(base[index]) >> shift & exponent_mask) - low
                 keys[np.uint64(listed)] = kind << PLACE_BITS | index
                 listed += is_all_held or held[index] != 0
 
         # The indices become places in a loop of their own, which can be vectorized.
         for n in range(start_of_leaf, listed):
-            key = np.int64(keys[np.uint64(n)])
+            key = int64(keys[np.uint64(n)])
             element = (key & _PLACE_MASK) >> (width >> 1)
             strip, place = _strip_and_place(element, rows, columns, strip_columns)
             keys[np.uint64(n)] = (key & ~_PLACE_MASK) + leaf * rows * columns + place
@@ -215,7 +215,7 @@ def _in_classes(
         return mask_of_range(base, start, exponent_mask << shift, low << shift, classes << shift)
     mask = np.uint64(0)
     for bit in range(base.size - start):
-        kind = (np.int64(base[start + bit]) >> shift & exponent_mask) - low
+        kind = (int64(base[start + bit]) >> shift & exponent_mask) - low
         mask |= np.uint64(0 <= kind < classes) << np.uint64(bit)
     return mask
 
@@ -271,14 +271,14 @@ def rank_changes(
                 candidate += 1
             if candidate < keys.size:
                 strip = strips[candidate]
-                tags[change] = np.int64(strip) << 32 | slots[wanted >> PLACE_BITS, strip]
+                tags[change] = int64(strip) << 32 | slots[wanted >> PLACE_BITS, strip]
     for rest in range(candidate, keys.size):
         _count_candidate(keys, strips, rest, slots)
 
     for kind in range(classes):
         _to_starts(slots, kind, 0)
     for change in range(change_keys.size):
-        key = np.int64(change_keys[change])
+        key = int64(change_keys[change])
         kind = key >> PLACE_BITS
         if kind < classes:
             rank = slots[kind, tags[change] >> 32] + (tags[change] & _NUMBER_MASK)
@@ -328,7 +328,7 @@ def ranks_to_values(
     for word in range(diffs.shape[1]):
         for change in range(ranks.size):
             number = word * ranks.size + change
-            diff = np.int64(diffs[change, word])
+            diff = int64(diffs[change, word])
             # A float that crosses zero flips its top bit, and moves its others no more than usual.
             small = ((diff + (top_bit >> 1)) & (top_bit - 1)) - (top_bit >> 1)
             values[ranks.size + number] = (small << 1) ^ (small >> 63)
@@ -398,7 +398,7 @@ def locate_ranks(
                 if kind < counts.size - 1:
                     if first_keys[kind] + place >= first_keys[kind + 1]:
                         return -1
-                    place = np.int64(keys[first_keys[kind] + place]) & _PLACE_MASK
+                    place = int64(keys[first_keys[kind] + place]) & _PLACE_MASK
                 rest, column = divide_by(place, strip_columns)
                 rest, row = divide_by(rest, rows)
                 leaf, strip = divide_by(rest, strips)
