@@ -9,7 +9,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from benchmarks.refit import model
 from benchmarks.refit.cases import DENSITIES, percent
-from benchmarks.refit.measure import HOST
+from benchmarks.refit.measure import APPLIED, HOST
 
 _COLORS = {"fast": "#0072B2", "compact": "#009E73", "dense": "#D55E00"}
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
@@ -31,7 +31,7 @@ def _bytes_and_time(change: dict[str, Any]) -> Figure:
     sparse = {
         name: x
         for name, x in change["methods"].items()
-        if x["bytes"] and not name.startswith("dense") and not name.endswith("pull")
+        if x["bytes"] and not name.startswith("dense") and not name.endswith(("pull", APPLIED))
     }
     names = sorted(sparse, key=lambda name: -sparse[name]["bytes"])
     colors = [_COLORS.get(name.split()[0], "#999999") for name in names]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -141,7 +142,18 @@ class Structure:
             self.bundles += [Bundle(batches[n : n + step]) for n in range(0, len(batches), step)]
 
 
-_shared_structure = functools.lru_cache(maxsize=16)(Structure)
+# A publisher or a subscriber holds on to its structure, however many other trees come and go.
+_structures_in_use: weakref.WeakValueDictionary[Any, Structure] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_structure(
+    paths: tuple[tuple[Path, ...], ...], specs: tuple[ShardedSpec, ...]
+) -> Structure:
+    structure = _structures_in_use.get((paths, specs))
+    if structure is None:
+        structure = _structures_in_use[paths, specs] = Structure(paths, specs)
+    return structure
 
 
 @dataclass(frozen=True)

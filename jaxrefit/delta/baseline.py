@@ -47,7 +47,7 @@ class WordCopy:
         self._kind = kind
         self._zeros = (files or MappedFiles(None)).zeros if kind == "mmap" else host_zeros
         self._words: dict[int, Any] = {}  # For each leaf, a JAX array or its `LeafShards`.
-        self._located: dict[Batch, Located] = {}
+        self._located: dict[tuple[int, ...], Located] = {}  # By the indices of a batch.
         for batch in tree.batches:
             self.store(batch, tree)
 
@@ -70,9 +70,9 @@ class WordCopy:
     def locate(self, batch: Batch) -> Located:
         if self._is_on_devices(batch):
             return locate(batch.pick(self._words), batch.spec)
-        if batch not in self._located:
-            self._located[batch] = Located.of(self.shards(batch))
-        return self._located[batch]
+        if batch.indices not in self._located:
+            self._located[batch.indices] = Located.of(self.shards(batch))
+        return self._located[batch.indices]
 
     def words(self, index: int) -> np.ndarray:
         """All the words of one leaf, on the host. They may be the copy's own, so only read them."""

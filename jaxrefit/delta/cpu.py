@@ -26,7 +26,7 @@ from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Runs, Table
 
 _PIECE_WORDS = 2**19
-_WORDS_OF_A_JOB = 2**23
+_PIECES_OF_A_JOB = 16
 _SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
 _CHANGES_OF_A_TABLE = 2**17  # A table ends at the first piece that takes it past so many.
 
@@ -64,11 +64,12 @@ class _Job(NamedTuple):
 
 
 class _Compared(NamedTuple):
-    """The changes in a job's pieces, with a run, a count and two gains for each piece."""
+    """The changes in a job's pieces, with a run or a row for each piece in every field."""
 
     job: _Job
     table: Table
     counts: np.ndarray
+    are_exact: np.ndarray
     gains: np.ndarray
 
 
@@ -83,16 +84,15 @@ def select(
     """Compares bundles on the pool's threads. See ``diff.select``."""
     jobs = (job for bundle in bundles for job in _jobs(bundle, old, new, is_whole))
     columns = []
-    for job, table, counts, gains in _run(jobs, layout):
+    for job, table, counts, are_exact, gains in _run(jobs, layout):
         listed = table.counts
-        columns.append((table.shards, counts, listed, gains))
+        columns.append((table.shards, counts, are_exact, listed, gains))
         yield Selected(job.bundle, job.shard, table.only(listed > 0), int(job.pieces.sizes.sum()))
 
     # This is done once, since the threads wait while the caller holds the GIL.
-    shards, counts, listed, gains = map(np.concatenate, zip(*columns, strict=True))
-    is_miscounted = counts == loops.finding.UNCASTABLE
-    findings.is_miscounted[shards[is_miscounted]] = True
-    np.add.at(findings.counts, shards, counts * ~is_miscounted)
+    shards, counts, are_exact, listed, gains = map(np.concatenate, zip(*columns, strict=True))
+    findings.is_miscounted[shards[~are_exact]] = True
+    np.add.at(findings.counts, shards, counts)
     np.add.at(findings.listed, shards, listed)
     np.add.at(findings.gains, shards, gains)
 
@@ -106,7 +106,8 @@ def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -
     are_masters = np.concatenate([located.are_masters for located in after])
 
     shard_sizes = np.full(len(bundle.indices), spec.shard_size)
-    rows, firsts, sizes = cut_into_pieces(shard_sizes, _PIECE_WORDS)
+    piece_words = _piece_words(spec.shard_size)
+    rows, firsts, sizes = cut_into_pieces(shard_sizes, piece_words)
     # Until it is known which leaves go whole, a piece that mostly changed is taken to be of one.
     limits = sizes // 2 if is_whole is None else sizes * ~is_whole[list(bundle.indices)][rows]
     for shard in range(spec.shards):
@@ -115,7 +116,19 @@ def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -
         pieces = _Pieces(
             old_addresses[own], new_addresses[own], are_masters[own], firsts, sizes, limits, numbers
         )
-        yield from _Job(bundle, shard, pieces, (before, after)).split(_WORDS_OF_A_JOB)
+        yield from _Job(bundle, shard, pieces, (before, after)).split(
+            _PIECES_OF_A_JOB * piece_words
+        )
+
+
+def _piece_words(shard_size: int) -> int:
+    """Halves a large shard again and again, so that jobs end where cells do, and none is split."""
+    if shard_size <= _PIECE_WORDS:
+        return _PIECE_WORDS
+    words = shard_size
+    while words > _PIECE_WORDS:
+        words = -(-words // 2)
+    return words + words % 2  # An element has at most two words.
 
 
 def _run(jobs: Iterable[_Job], layout: Layout) -> Iterator[_Compared]:
@@ -139,20 +152,29 @@ def _compare(job: _Job, layout: Layout) -> tuple[_Compared, _Job | None]:
     diffs = np.empty(room, spec.word_dtype)
     words = np.empty(room, spec.word_dtype)
     counts = np.empty_like(pieces.sizes)
+    are_exact = np.empty(counts.size, bool)
     ends = np.empty_like(pieces.sizes)
     done = loops.finding.find_changes(
-        *pieces[:-1], spec.words_per_element, rounded, indices, diffs, words, counts, ends
+        *pieces[:-1],
+        spec.words_per_element,
+        rounded,
+        indices,
+        diffs,
+        words,
+        counts,
+        are_exact,
+        ends,
     )
     listed = slice(ends[done - 1])
     table = Table.end_to_end(
         pieces.shards[:done], ends[:done], indices[listed].copy(), diffs[listed].copy()
     )
     gains = gains_of(table, words, layout)
-    if done == counts.size:
-        return _Compared(job, table, counts, gains), None
-    return _Compared(job.part(slice(done)), table, counts[:done], gains), job.part(
-        slice(done, None)
-    )
+    rest = None
+    if done < counts.size:
+        rest = job.part(slice(done, None))
+        job = job.part(slice(done))
+    return _Compared(job, table, counts[:done], are_exact[:done], gains), rest
 
 
 def set_words(batch: Batch, leaves: list[Array], runs: Runs) -> list[Array]:

@@ -3,8 +3,8 @@
 The devices do the work for each word. Only tables cross to the host and back.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from jaxrefit.delta.rounds import round_rows, rounds_of
 from jaxrefit.delta.selection import Findings, Selected
 from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Runs, Table
+
+T = TypeVar("T")
 
 
 def select(
@@ -72,10 +74,7 @@ def _select_in_batch(
             *results, cursor = program(sides, masks, ends, cursor)
             yield skipped, results
 
-    # Each round is started before the last one is fetched, so the devices and the host overlap.
-    for started, _ in itertools.pairwise(itertools.chain(start_rounds(cursor), [None])):
-        assert started is not None
-        skipped, results = started
+    for skipped, results in _one_ahead(start_rounds(cursor)):
         indices, diffs, gains = map(program.fetch, results)
         findings.gains[batch.shards] += by_shard(gains) * is_listed.repeat(spec.shards)[:, None]
         for shard, in_round in enumerate(np.clip(listed - skipped, 0, slots).T):
@@ -94,8 +93,7 @@ def check(batch: Batch, leaves: list[jax.Array], runs: Runs) -> np.ndarray:
     gains = np.zeros((len(leaves) * spec.shards, 2), np.uint32)
     rounds = rounds_of(batch, runs, programs.add_slots(spec))
     started = (program(leaves, *tables, origins) for tables in rounds)
-    for result, _ in itertools.pairwise(itertools.chain(started, [None])):
-        assert result is not None
+    for result in _one_ahead(started):
         gains += by_shard(program.fetch(result))
     return gains
 
@@ -107,6 +105,16 @@ def add(batch: Batch, leaves: list[Array], runs: Runs) -> list[Array]:
         jax.block_until_ready(leaves[-1])  # Or all the rounds' arrays would pile up on the devices.
         leaves = program(leaves, *tables)
     return leaves
+
+
+def _one_ahead(started: Iterable[T]) -> Iterator[T]:
+    """Starts each round before it gives out the last, so that the devices and the host overlap."""
+    waiting: list[T] = []
+    for item in started:
+        waiting.append(item)
+        if len(waiting) > 1:
+            yield waiting.pop(0)
+    yield from waiting
 
 
 def warm_up_selecting(batch: Batch, old: list[jax.Array], new: list[jax.Array]) -> None:

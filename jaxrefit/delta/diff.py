@@ -1,9 +1,10 @@
 """The sender's side of a delta: from two states of a tree to a stream of tiles."""
 
+import contextlib
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -37,7 +38,7 @@ def select(
     layout: Layout,
     is_whole: np.ndarray | None,
     findings: Findings,
-) -> Iterator[Selected]:
+) -> Generator[Selected, None, None]:
     """Compares some bundles, one after another, and adds what it learns to ``findings``.
 
     Args:
@@ -173,20 +174,25 @@ class Diff:
             self._packed[bundle] = []
             self._findings.clear(bundle.shards)
 
+        # If this fails, closing it waits for the jobs that still read the caller's weights.
         selected = select(bundles, self._old, self.new, self._layout, is_whole, self._findings)
-        for bundle, own in itertools.groupby(selected, lambda some: some.bundle):
-            by_shard: dict[int, _Waiting] = {}
-            for _, shard, table, compared in own:
-                waiting = by_shard.setdefault(shard, _Waiting())
-                waiting.compared += compared
-                if table.shards.size:
-                    waiting.tables.append(table)
-                    waiting.changes += int(table.counts.sum())
-                if waiting.changes >= _changes_at_once(bundle):
-                    self._pack(bundle, by_shard.pop(shard))
-            for waiting in by_shard.values():
-                if waiting.changes:
-                    self._pack(bundle, waiting)
+        with contextlib.closing(selected):
+            for bundle, own in itertools.groupby(selected, lambda some: some.bundle):
+                self._pack_bundle(bundle, own)
+
+    def _pack_bundle(self, bundle: Bundle, selected: Iterable[Selected]) -> None:
+        by_shard: dict[int, _Waiting] = {}
+        for _, shard, table, compared in selected:
+            waiting = by_shard.setdefault(shard, _Waiting())
+            waiting.compared += compared
+            if table.shards.size:
+                waiting.tables.append(table)
+                waiting.changes += int(table.counts.sum())
+            if waiting.changes >= _changes_at_once(bundle):
+                self._pack(bundle, by_shard.pop(shard))
+        for waiting in by_shard.values():
+            if waiting.changes:
+                self._pack(bundle, waiting)
 
     def _pack(self, bundle: Bundle, waiting: _Waiting) -> None:
         density = waiting.changes / waiting.compared

@@ -1,8 +1,8 @@
 """Reading the words of a tree, wherever its leaves lie: their sums, and boxes of them."""
 
-import functools
 import os
 import threading
+import weakref
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Protocol
@@ -21,6 +21,8 @@ from jaxrefit.replica.memory import HostMemory
 from jaxrefit.wire.layout import Layout, Shard, replica_factor
 
 _VARIABLE = "JAXREFIT_KERNELS"
+
+_layouts: weakref.WeakKeyDictionary[Structure, dict[Schema, Layout]] = weakref.WeakKeyDictionary()
 
 
 class Source(Protocol):
@@ -47,9 +49,18 @@ def is_in_host_memory(spec: ShardedSpec) -> bool:
     return spec.on_host or (spec.home.platform == "cpu" and not chosen)
 
 
-@functools.lru_cache(maxsize=16)
 def layout_of(structure: Structure, schema: Schema) -> Layout:
-    """The shards of a tree that holds the leaves of ``schema``, numbered batch after batch."""
+    """The shards of a tree that holds the leaves of ``schema``, numbered batch after batch.
+
+    While the structure lives, equal arguments give the same object.
+    """
+    known = _layouts.setdefault(structure, {})
+    if schema not in known:
+        known[schema] = _new_layout(structure, schema)
+    return known[schema]
+
+
+def _new_layout(structure: Structure, schema: Schema) -> Layout:
     numbers = schema.match(structure.schema, "the schema").tolist()
     copies = np.bincount(numbers, minlength=len(schema.leaves)).tolist()  # A tied leaf has several.
     seen = [0] * len(schema.leaves)

@@ -30,7 +30,7 @@ class Findings:
         listed: How many of those are in tables.
         gains: What the listed changes add to the digest's sums.
         new_sums: The sums of the new words, read in full, where ``has_new_sums``.
-        is_miscounted: Whether some masters could not be cast in passing, and so were not compared.
+        is_miscounted: Whether some masters could not be cast in passing. Its count is an estimate.
     """
 
     def __init__(self, num_shards: int) -> None:

@@ -14,7 +14,7 @@ from jaxrefit.arrays.programs import overwrite, values_program
 from jaxrefit.arrays.sharding import Array, ShardedSpec, concrete_spec, spec_of, with_memory_layout
 from jaxrefit.arrays.shares import held_share, holdings_of, placement, rejoin
 from jaxrefit.arrays.transfers import from_shards
-from jaxrefit.arrays.tree import Batch, Tree
+from jaxrefit.arrays.tree import Batch, Structure, Tree
 from jaxrefit.arrays.weights import Flat, flatten
 from jaxrefit.core import boxes, pool
 from jaxrefit.core.boxes import Box
@@ -40,11 +40,13 @@ class Returned(NamedTuple):
 
     Attributes:
         leaves: A reference to each leaf whose memory nobody else can write to, and else None.
+        structure: It keeps ``layout`` known.
     """
 
     paths: Sequence[tuple[Path, ...]]
     specs: Sequence[ShardedSpec]
     leaves: Sequence[weakref.ref[Any] | None]
+    structure: Structure
     layout: Layout
     sums: np.ndarray
 
@@ -192,8 +194,9 @@ class ArrayShards:
         for batch in progress(self._tree.batches, "loading an anchor", verbose=whole.is_anchor):
             rebuilt = self._build(whole, batch)
             if rebuilt:
+                found = self._sums_with(self._built | rebuilt, batch)
                 is_rebuilt = np.repeat([i in rebuilt for i in batch.indices], batch.spec.shards)
-                if (self._sums_with(rebuilt, batch) != sums[batch.shards])[is_rebuilt].any():
+                if (found != sums[batch.shards])[is_rebuilt].any():
                     raise CorruptError("Whole tiles gave other words when they were read again.")
             for i in batch.indices:
                 if i in self._built:
@@ -223,7 +226,14 @@ class ArrayShards:
                     leaves[i] = leaf.copy()
                 if self._is_private[i]:
                     references[i] = weakref.ref(leaves[i])
-            returned = Returned(self._flat.paths, self._specs, references, self.layout, self.sums)
+            returned = Returned(
+                self._flat.paths,
+                self._specs,
+                references,
+                self._tree.structure,
+                self.layout,
+                self.sums,
+            )
             return self._flat.rebuild(leaves), returned
 
     @contextlib.contextmanager

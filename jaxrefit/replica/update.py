@@ -127,7 +127,7 @@ def add_pieces(shards: Addable, pieces: Sequence[Piece]) -> None:
 
 def _in_pieces(tiles: Sequence[Tile], layout: Layout) -> list[Piece]:
     """Joins small tiles, and gives the largest pieces first so that the threads end together."""
-    share = min(sum(tile.words for tile in tiles), _wave_words(layout)) // (4 * pool.THREADS)
+    share = min(sum(tile.words for tile in tiles), _wave_words(layout)) // (8 * pool.THREADS)
     limit = min(max(share, _FEWEST_CHANGES_OF_A_JOB), _MOST_CHANGES_OF_A_JOB)
     pieces: list[Piece] = []
     last_word = np.dtype(bool)  # No word has this dtype.
@@ -139,7 +139,7 @@ def _in_pieces(tiles: Sequence[Tile], layout: Layout) -> list[Piece]:
         else:
             pieces.append(Piece([tile], tile.words))
         last_word = word
-    if len(pieces) <= 8 * pool.THREADS:  # With more, a batch's pieces should stay in one wave.
+    if len(pieces) <= 16 * pool.THREADS:  # With more, a batch's pieces should stay in one wave.
         pieces.sort(key=lambda piece: -piece.words)
     return pieces
 

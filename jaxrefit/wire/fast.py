@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrefit.core.boxes import address_of
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.wire import loops, zstd
 from jaxrefit.wire.tiles import MAX_TILE_WORDS, Region, Tile
@@ -70,17 +71,25 @@ def decode(tiles: Sequence[Tile], word: np.dtype) -> Changes:
     Raises:
         CorruptError: If a tile is malformed, or has a position outside its region.
     """
-    ends = np.array(list(itertools.accumulate(tile.words for tile in tiles)), np.int64)
-    positions = np.empty(ends[-1], np.int64)
-    diffs = np.empty(ends[-1], word)
-    start = 0
+    contents = []
     for tile in tiles:
         count = tile.words
         fewest_bytes = word.itemsize * count
         sizes = range(fewest_bytes, fewest_bytes + MAX_GAP_PLANES * count + 1, count)
-        data = np.frombuffer(zstd.decompress(tile.data().data, sizes, "A tile"), np.uint8)
-        limit = tile.region.positions
-        if not loops.planes.planes_to_changes(data, count, limit, start, positions, diffs):
-            raise CorruptError("A tile has a position past the end of its region. Encode it again.")
-        start += count
-    return Changes([tile.region for tile in tiles], ends, positions, diffs)
+        contents.append(np.frombuffer(zstd.decompress(tile.data().data, sizes, "A tile"), np.uint8))
+
+    regions = [tile.region for tile in tiles]
+    ends = np.array(list(itertools.accumulate(tile.words for tile in tiles)), np.int64)
+    positions = np.empty(ends[-1], np.int64)
+    diffs = np.empty(ends[-1], word)
+    is_sound = loops.planes.planes_to_changes(
+        np.array([address_of(data) for data in contents], np.int64),
+        np.array([data.size for data in contents], np.int64),
+        ends,
+        np.array([region.positions for region in regions], np.int64),
+        positions,
+        diffs,
+    )
+    if not is_sound:
+        raise CorruptError("A tile has a position past the end of its region. Encode it again.")
+    return Changes(regions, ends, positions, diffs)

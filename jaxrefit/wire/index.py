@@ -54,12 +54,6 @@ def typed(value: Any, kind: type[T]) -> T:
     return value
 
 
-def natural(value: Any) -> int:
-    if not 0 <= typed(value, int) < 2**63:
-        raise ValueError(f"expected a count, found {value!r:.40}")
-    return value
-
-
 @functools.lru_cache(maxsize=2)
 def schema_to_json(schema: Schema) -> list[Any]:
     return [(leaf.paths, leaf.shape, dtypes.DTYPE_NAMES[leaf.dtype]) for leaf in schema.leaves]

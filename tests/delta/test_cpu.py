@@ -8,6 +8,9 @@ from jax.sharding import AxisType
 import jaxrefit as jr
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.delta import cpu
+from jaxrefit.store.backends import Store
+from jaxrefit.store.chain import Chain
+from jaxrefit.store.parts import Download
 from tests.support import BF16, assert_same_bits, count_changed, noise, on_device, sharding, step
 
 
@@ -54,6 +57,27 @@ def test_masters_are_served_with_the_bits_of_astype(wide, served, monkeypatch, t
             report = publisher.publish(weights)
             assert old is None or report.changed == count_changed(old, new)
             assert_same_bits(subscriber.pull(jax.tree.map(np.zeros_like, new)), old := new)
+
+
+def test_masters_that_all_became_nan_go_whole(tmp_path):
+    publisher = jr.Publisher(tmp_path, dtype=BF16)
+    for value in (1, np.nan):
+        report = publisher.publish(on_device(np.full((64, 64), value, np.float32)))
+    chain = Chain(Store(tmp_path))
+    delta = chain.manifest(1)
+    tiles = Download(chain.store, delta.schema, 2**20).read(delta.parts)
+    assert (report.changed, [tile.is_whole for tile in tiles]) == (64 * 64, [True])
+
+
+def test_a_job_whose_table_fills_up_leaves_the_rest_to_others(monkeypatch):
+    monkeypatch.setattr(cpu, "_PIECE_WORDS", 256)
+    monkeypatch.setattr(cpu, "_CHANGES_OF_A_TABLE", 100)
+    old = [noise((64, 256), seed=n) for n in range(3)]
+    new = [step(old[0], 0.001), step(old[1], 0.3), step(old[2], 0.02)]
+    data = jr.encode_delta(old, new)
+    monkeypatch.undo()
+    assert data == jr.encode_delta(old, new)
+    assert_same_bits(jr.apply_delta(old, data), new)
 
 
 def test_a_leaf_with_one_dense_end_still_goes_as_changes(monkeypatch):

@@ -189,6 +189,13 @@ def test_a_device_failure_hands_over_what_survives(tmp_path, monkeypatch):
     assert_same_bits(sub.pull(survivors, donate=True), STATES[1])
 
 
+def test_an_anchor_repairs_a_batch_of_which_only_some_leaves_were_lost(tmp_path):
+    published(tmp_path, 1)
+    held = on_device(STATES[3])
+    held["layers"][0] = abstract(held["layers"][0])
+    assert_same_bits(jr.Subscriber(tmp_path).pull(held, donate=True), STATES[0])
+
+
 def test_the_full_check_catches_a_write_that_went_wrong(tmp_path, monkeypatch):
     published(tmp_path, 2)
     sub = jr.Subscriber(tmp_path, verify_every=1)

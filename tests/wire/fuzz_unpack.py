@@ -156,9 +156,9 @@ def one_round(rng, dtype):
 
 
 def overstepping_is_noticed():
-    too_short = np.zeros(3, np.int64)
+    too_short = np.zeros((2, 3), np.uint8)
     try:
-        loops.planes.planes_to_changes(np.zeros(8, np.uint8), 4, 9, 0, too_short, np.zeros(4, "u2"))
+        loops.planes.planes_to_words(too_short, np.zeros(4, np.uint16))
     except IndexError:
         return True
     return False

@@ -104,6 +104,13 @@ def test_it_learns_each_deltas_own_statistics(scale, rate):
     assert sum(tile.size for tile in compact) < 0.8 * sum(tile.size for tile in fast)
 
 
+def test_more_changes_than_memory_allows_at_once_are_ranked_before_any_is_written():
+    old, new = trained((1024, 1024), rate=3e-5)
+    data = jr.encode_delta(old, new, codec="compact")
+    assert sum(tile.words for tile in tiles_in(data) if tile.codec == "compact") > 2**18
+    assert_same_bits(jr.apply_delta(on_device(old), data, donate=True), new)
+
+
 def test_integers_and_whatever_would_be_larger_go_as_fast_tiles():
     stripes = OLD.copy()
     stripes.view(np.uint16).reshape(-1)[::3] += 1

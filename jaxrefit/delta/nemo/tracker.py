@@ -204,7 +204,8 @@ class DeltaCompressionTracker:
         copy = self._copies[name]
         copy.follow_specs(tree)
         findings = Findings(len(copy.layout.shards))
-        found = select(tree.bundles, copy, tree, copy.layout, np.zeros(1, bool), findings)
+        none_whole = np.zeros(1, bool)
+        found = list(select(tree.bundles, copy, tree, copy.layout, none_whole, findings))
         return [selected.table for selected in found if selected.table.shards.size]
 
     def _check_against_baseline(self, name: str, spec: ShardedSpec) -> None:

@@ -13,6 +13,7 @@ from jaxrefit.wire.loops.intrinsics import (
     mask_of_range,
     prefetch_once,
     round_to_bfloat16,
+    smaller,
 )
 
 # The words that are compared at once. Their changes are then read from the first-level cache.
@@ -20,9 +21,6 @@ BLOCK_WORDS = 512
 
 # `list_bits` may write so many entries past the end of its list.
 SPARE_ENTRIES = 4
-
-# What `find_changes` gives in place of a count, for masters that only XLA can cast.
-UNCASTABLE = -1
 
 _WORDS_AHEAD = 640
 _CACHE_LINE = 64
@@ -42,6 +40,7 @@ def find_changes(
     diffs: Output,
     words: Output,
     counts: Output,
+    are_exact: Output,
     ends: Output,
 ) -> int:
     """Compares pieces of shards for as long as the outputs have room, and returns how many.
@@ -58,7 +57,9 @@ def find_changes(
         indices: Gets the index in its shard of each change.
         diffs: Gets the new word minus the old.
         words: Gets the new word.
-        counts: Gets the words that differ in each piece, or ``UNCASTABLE``.
+        counts: Gets the words that differ in each piece.
+        are_exact: Gets False for masters that only XLA can cast. Their count is an estimate, and
+            their changes are not listed.
         ends: Gets the number of changes that are listed up to the end of each piece.
     """
     listed = 0
@@ -69,7 +70,7 @@ def find_changes(
         is_castable = True
         end = firsts[piece] + sizes[piece]
         for first in range(firsts[piece], end, BLOCK_WORDS):
-            size = BLOCK_WORDS if first + BLOCK_WORDS <= end else end - first
+            size = smaller(BLOCK_WORDS, end - first)
             old = array_at(old_addresses[piece] + first * words.itemsize, size, words)
             new = array_at(new_addresses[piece] + first * words.itemsize, size, words)
             masters = array_at(new_addresses[piece] + first * indices.itemsize, size, indices)
@@ -91,8 +92,9 @@ def find_changes(
                 diffs[change] = new[index] - old[index]
                 indices[change] = first + index
 
-        counts[piece] = listed - start_of_piece if is_castable else UNCASTABLE
-        if not 0 <= counts[piece] <= limits[piece]:
+        counts[piece] = listed - start_of_piece
+        are_exact[piece] = is_castable
+        if counts[piece] > limits[piece] or not is_castable:
             listed = start_of_piece
         ends[piece] = listed
     return sizes.size

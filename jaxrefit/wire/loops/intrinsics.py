@@ -7,19 +7,21 @@ for the vectors that make one.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 MASK_WORDS = 64
+BYTES = np.zeros(0, np.uint8)  # As the `like` of `array_at`.
 
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 
 
-def _operation(define: Callable[..., Any]) -> Any:
-    """Numba's ``intrinsic``. ``define`` gets the arguments' types, and emits LLVM's code."""
-    return intrinsic(define)
+# Each function below gets its arguments' types, and returns a signature and what emits LLVM's code.
+# A loop calls it without `typing`, which type checkers cannot follow.
+_operation: Callable[[Any], Any] = intrinsic
 
 
 @_operation

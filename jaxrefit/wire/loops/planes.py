@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrefit.wire.loops.compiling import Loop, Output, int64
-from jaxrefit.wire.loops.intrinsics import bit_length, divide
+from jaxrefit.wire.loops.intrinsics import BYTES, array_at, bit_length, divide
 
 
 @Loop
@@ -64,32 +64,42 @@ def changes_to_planes(
 
 @Loop
 def planes_to_changes(
-    data: np.ndarray, count: int, limit: int, start: int, positions: Output, diffs: Output
+    addresses: np.ndarray,
+    sizes: np.ndarray,
+    ends: np.ndarray,
+    limits: np.ndarray,
+    positions: Output,
+    diffs: Output,
 ) -> bool:
-    """Decodes a ``fast`` tile into the outputs, from ``start``.
+    """The inverse of ``changes_to_planes``. It returns False at a position past its tile's limit.
 
-    It returns False at a position that is not below ``limit``.
-    ``data`` may hold anything, but must be the planes of ``count`` changes. A gap has at most 7
-    planes and the limit is below 2**62, so no position can overflow.
+    Each tile's ``sizes`` bytes at ``addresses`` may hold anything, but must be whole planes of its
+    changes. A gap has at most 7 planes and a limit is below 2**62, so no position can overflow.
     """
-    gap_planes = divide(data.size, count)[0] - diffs.itemsize
-    for n in range(count):
-        positions[np.uint64(start + n)] = 0
-    for plane in range(gap_planes):
+    start = 0
+    for tile in range(ends.size):
+        data = array_at(addresses[tile], sizes[tile], BYTES)
+        count = ends[tile] - start
+        gap_planes = divide(data.size, count)[0] - diffs.itemsize
         for n in range(count):
-            byte = int64(data[np.uint64(plane * count + n)])
-            positions[np.uint64(start + n)] |= byte << 8 * plane
+            positions[np.uint64(start + n)] = 0
+        for plane in range(gap_planes):
+            for n in range(count):
+                byte = int64(data[np.uint64(plane * count + n)])
+                positions[np.uint64(start + n)] |= byte << 8 * plane
 
-    position = -1
-    for n in range(start, start + count):
-        position += positions[np.uint64(n)] + 1
-        if position >= limit:
-            return False
-        positions[np.uint64(n)] = position
+        position = -1
+        limit = limits[tile]
+        for n in range(start, start + count):
+            position += positions[np.uint64(n)] + 1
+            if position >= limit:
+                return False
+            positions[np.uint64(n)] = position
 
-    for n in range(count):
-        zigzag = 0
-        for plane in range(diffs.itemsize):
-            zigzag |= data[np.uint64((gap_planes + plane) * count + n)] << 8 * plane
-        diffs[np.uint64(start + n)] = (zigzag >> 1) ^ -(zigzag & 1)
+        for n in range(count):
+            zigzag = 0
+            for plane in range(diffs.itemsize):
+                zigzag |= data[np.uint64((gap_planes + plane) * count + n)] << 8 * plane
+            diffs[np.uint64(start + n)] = (zigzag >> 1) ^ -(zigzag & 1)
+        start += count
     return True

@@ -16,6 +16,7 @@ import numpy as np
 from jaxrefit.wire.loops.compiling import Loop, Output, helper, int64
 from jaxrefit.wire.loops.finding import BLOCK_WORDS, list_bits, read_ahead
 from jaxrefit.wire.loops.intrinsics import (
+    BYTES,
     MASK_WORDS,
     array_at,
     divide,
@@ -177,7 +178,7 @@ def list_candidates(
     listed = 0
     for leaf in range(addresses.size):
         base = array_at(addresses[leaf], size, like)
-        held = array_at(held_addresses[leaf], size, _BYTE)
+        held = array_at(held_addresses[leaf], size, BYTES)
         is_all_held = held_addresses[leaf] == 0
         start_of_leaf = listed
         for first in range(0, size, BLOCK_WORDS):
@@ -201,9 +202,6 @@ def list_candidates(
             keys[np.uint64(n)] = (key & ~_PLACE_MASK) + leaf * rows * columns + place
             strips[np.uint64(n)] = leaf * strips_of_a_leaf + strip
     return listed
-
-
-_BYTE = np.zeros(0, np.uint8)
 
 
 @helper

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
 import jaxrefit as jr
+from jaxrefit.recipes.hub import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = (
@@ -29,7 +29,7 @@ def download():
 def train(directory, steps, learning_rate=1e-6):
     """Yields the bf16 weights under their checkpoint's names: as loaded, and after each step."""
     config = json.loads((directory / "config.json").read_text())
-    tokenizer = Tokenizer.from_file(str(directory / "tokenizer.json"))
+    tokenizer = Tokenizer(directory)
     stored = jr.checkpoint.load_hf(directory)
     keys = {name.split(".", 3)[3] for name in stored if name.startswith(LAYERS)}
     layers = range(config["num_hidden_layers"])
@@ -45,7 +45,7 @@ def train(directory, steps, learning_rate=1e-6):
     step, state = jax.jit(step, donate_argnums=(0, 1)), optimizer.init(masters)
     for number in range(steps + 1):
         if number:
-            tokens = tokenizer.encode(TEXTS[number % len(TEXTS)]).ids[:16]
+            tokens = tokenizer.encode(TEXTS[number % len(TEXTS)])[:16]
             masters, state = step(masters, state, jnp.array(tokens))
         served = jax.tree.map(lambda x: np.asarray(x.astype(jnp.bfloat16)), masters)
         stacked = served.pop(LAYERS)
