@@ -4,9 +4,9 @@ Eight simulated devices hold some leaves of an 8B decoder. The trainer splits ro
 columns. XLA's own threads stand for the devices, so their time is left out. A ``HostSubscriber``
 follows the same store.
 
-Thread clocks run around the calls that release the GIL: the compiled loops, zstd, and the reads and
-writes of files. All other time counts as needing it, JAX's dispatch and transfers included, so
-that figure is an upper bound.
+Thread clocks run around the calls that release the GIL: the compiled loops, zstd, and the reads,
+writes and checksums of files. All other time counts as needing it, JAX's dispatch and transfers
+included, so that figure is an upper bound.
 
 Each batch has a fixed cost, and a larger model has larger batches. So there are two cases: one
 batch of each of the 8B decoder's shapes, as large as it is there, and a model of two layers.
@@ -32,6 +32,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import zstandard
 
 import jaxrefit as jr
 from benchmarks import decoders
@@ -39,7 +40,7 @@ from benchmarks.decoders import DECODERS, Shapes
 from jaxrefit.arrays import tree
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.store.backends import DirectoryBackend
-from jaxrefit.wire import zstd
+from jaxrefit.wire import container, zstd
 from jaxrefit.wire.loops import compiling
 
 FIGURES = Path(__file__).parents[1] / "docs" / "benchmarks" / "host_cost.json"
@@ -106,8 +107,10 @@ class Released:
             compress = self.timed("zstd", stream.compress)
             return SimpleNamespace(compress=compress, flush=self.timed("zstd", stream.flush))
 
-        def decompress(frame: memoryview, **options: bool) -> bytes:
-            return self.timed("zstd", contexts.decompressor.decompress)(frame, **options)
+        timed_decompress = self.timed("zstd", zstandard.ZstdDecompressor.decompress)
+
+        def decompress(frame: memoryview, allow_extra_data: bool) -> bytes:
+            return timed_decompress(contexts.decompressor, frame, allow_extra_data=allow_extra_data)
 
         timed_contexts = SimpleNamespace(
             compressor=SimpleNamespace(compressobj=compressobj),
@@ -118,6 +121,7 @@ class Released:
             (zstd, "_contexts", timed_contexts),
             (DirectoryBackend, "create", self.timed("files", DirectoryBackend.create)),
             (DirectoryBackend, "read", self.timed("files", DirectoryBackend.read)),
+            (container, "_digest", self.timed("files", container._digest)),
             (os, "pread", self.timed("files", os.pread)),
         ]
         with contextlib.ExitStack() as stack:

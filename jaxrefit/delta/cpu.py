@@ -106,7 +106,7 @@ def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -
     are_masters = np.concatenate([located.are_masters for located in after])
 
     shard_sizes = np.full(len(bundle.indices), spec.shard_size)
-    piece_words = _piece_words(spec.shard_size)
+    piece_words = _piece_words(spec)
     rows, firsts, sizes = cut_into_pieces(shard_sizes, piece_words)
     # Until it is known which leaves go whole, a piece that mostly changed is taken to be of one.
     limits = sizes // 2 if is_whole is None else sizes * ~is_whole[list(bundle.indices)][rows]
@@ -121,14 +121,14 @@ def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -
         )
 
 
-def _piece_words(shard_size: int) -> int:
+def _piece_words(spec: ShardedSpec) -> int:
     """Halves a large shard again and again, so that jobs end where cells do, and none is split."""
-    if shard_size <= _PIECE_WORDS:
+    words = spec.shard_size
+    if words <= _PIECE_WORDS:
         return _PIECE_WORDS
-    words = shard_size
     while words > _PIECE_WORDS:
         words = -(-words // 2)
-    return words + words % 2  # An element has at most two words.
+    return words + -words % spec.words_per_element
 
 
 def _run(jobs: Iterable[_Job], layout: Layout) -> Iterator[_Compared]:

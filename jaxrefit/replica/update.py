@@ -18,7 +18,7 @@ from jaxrefit.wire.tiles import Tile
 
 # One job unpacks between so many changes. Each has a fixed cost, for which it needs the GIL.
 _FEWEST_CHANGES_OF_A_JOB = 2**15
-_MOST_CHANGES_OF_A_JOB = 2**19
+_MOST_CHANGES_OF_A_JOB = 2**20
 
 _TABLE_BYTES = 8  # Of a change in a table, with its index and two bf16 words.
 

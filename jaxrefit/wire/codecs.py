@@ -12,15 +12,16 @@ SPARSE_CODECS = ("fast", "compact")
 
 def check_tile(codec: str, region: Region, count: int, size: int, dtype: np.dtype) -> None:
     """Raises a ``ValueError`` unless a row of an index could describe a sound tile."""
-    words = region.positions
+    volume = region.volume
+    words = volume * len(region.leaves)
     word_bytes = word_dtype(dtype).itemsize
     if codec not in (*SPARSE_CODECS, "planes", "raw"):
         raise ValueError(f"unknown codec {codec!r:.40}")
     if not 0 < count <= min(words, MAX_TILE_WORDS):
         raise ValueError(f"a tile of {words} words claims {count}; the limit is {MAX_TILE_WORDS}")
     if codec == "fast":
-        if region.volume >= 2**32:
-            raise ValueError(f"a tile covers {region.volume} words of a leaf; the limit is 2**32")
+        if volume >= 2**32:
+            raise ValueError(f"a tile covers {volume} words of a leaf; the limit is 2**32")
     elif codec == "compact":
         _check_compact(region, count, dtype)
     elif count != words:

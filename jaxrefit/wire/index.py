@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from jaxrefit.core import dtypes
+from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.core.schema import MAX_AXES, LeafInfo, Schema
 from jaxrefit.wire import container
@@ -98,11 +99,19 @@ def read_tiles(
 
 def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row]]:
     """What an index says of each tile, and where in the data its bytes start."""
-    rows, offset = [], 0
+    rows = []
+    offset = 0
     stored = msgspec.convert(index["tiles"], _StoredTiles)
+    kinds: dict[_Counts, tuple[Shape, np.dtype]] = {}  # Many tiles have the same leaves.
     for codec, leaves, start, shape, count, size, checksum in stored:
+        if leaves not in kinds:
+            kinds[leaves] = _kind_of(schema, leaves)
+        leaf_shape, dtype = kinds[leaves]
+        for first, length, end in zip(start, shape, leaf_shape, strict=True):
+            if first + length > end:
+                raise ValueError("a tile lies outside its leaves")
         region = Region(leaves, start, shape)
-        _check_tile(schema, codec, region, count, size)
+        check_tile(codec, region, count, size, dtype)
         rows.append((offset, Row(codec, region, count, size, checksum)))
         offset += size
     if offset != data_size:
@@ -110,13 +119,11 @@ def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row
     return rows
 
 
-def _check_tile(schema: Schema, codec: str, region: Region, count: int, size: int) -> None:
-    first = schema.leaves[region.leaves[0]]
-    if len({schema.kinds[leaf] for leaf in region.leaves}) > 1:
+def _kind_of(schema: Schema, leaves: tuple[int, ...]) -> tuple[Shape, np.dtype]:
+    """The shape in words, and the dtype, that all of a tile's leaves must have."""
+    if len({schema.kinds[leaf] for leaf in leaves}) > 1:
         raise ValueError("a tile's leaves differ in shape or dtype")
-    for start, length, end in zip(region.start, region.shape, first.word_shape, strict=True):
-        if start + length > end:
-            raise ValueError("a tile lies outside its leaves")
-    if len(set(region.leaves)) != len(region.leaves):
+    if len(set(leaves)) != len(leaves):
         raise ValueError("a tile names a leaf twice")
-    check_tile(codec, region, count, size, first.dtype)
+    first = schema.leaves[leaves[0]]
+    return first.word_shape, first.dtype

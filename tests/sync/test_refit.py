@@ -11,6 +11,7 @@ from flax import nnx
 from obstore.store import LocalStore, MemoryStore
 
 import jaxrefit as jr
+from jaxrefit.delta.shards import ArrayShards
 from jaxrefit.store.backends import Store
 from jaxrefit.wire.index import schema_from_json
 from tests.support import (
@@ -219,6 +220,20 @@ def test_nothing_compiles_in_the_last_ten_of_twenty_steps(tmp_path, donate):
         assert_same_bits(held, state)
     assert sum(counts[:2]) > 0
     assert counts[2:] == [0] * 18
+
+
+def test_other_trees_in_between_do_not_make_a_pull_read_its_weights_again(tmp_path, monkeypatch):
+    pub, sub = jr.Publisher(tmp_path), jr.Subscriber(tmp_path)
+    pub.publish(STATES[0])
+    held = sub.pull(abstract(STATES[0], COLUMNS))
+    pub.publish(STATES[1])
+    for size in range(1, 40):
+        jr.encode_delta({"w": noise((size,))}, {"w": noise((size,))})
+
+    read = []
+    monkeypatch.setattr(ArrayShards, "_read_sums", lambda _, batches: read.extend(batches))
+    assert_same_bits(sub.pull(held, donate=True), STATES[1])
+    assert read == []
 
 
 def test_wait_returns_a_newer_version_or_times_out(tmp_path):
