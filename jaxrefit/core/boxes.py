@@ -1,6 +1,7 @@
 """Boxes, which are rectangular parts of arrays: their indices, overlaps and copies."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Iterable, Iterator, Sequence
@@ -77,14 +78,15 @@ def as_array(corners: Iterable[tuple[Shape, Shape]], axes: int) -> np.ndarray:
 
     A box with one axis becomes a matrix of one row. Axes beyond a box's own have the length 1.
     """
-    rows = []
+    numbers: list[int] = []
     for start, shape in corners:
         if len(shape) == 1:
             start = (0, *start)
             shape = (1, *shape)
         spare = axes - len(shape)
-        rows.append((start + (0,) * spare, shape + (1,) * spare))
-    return np.array(rows, np.int64).reshape(-1, 2, axes)
+        numbers += start + (0,) * spare
+        numbers += shape + (1,) * spare
+    return np.array(numbers, np.int64).reshape(-1, 2, axes)
 
 
 def boxes(shape: Shape, limit: int) -> Iterator[tuple[Shape, Shape]]:
@@ -144,6 +146,12 @@ def address_of(array: np.ndarray) -> int:
     """Where the items of a C-contiguous array lie. The caller keeps the array alive."""
     assert array.flags.c_contiguous
     return array.ctypes.data
+
+
+def addresses_of(strings: Sequence[bytes]) -> np.ndarray:
+    """Where the content of each of some byte strings lies. The caller keeps them alive."""
+    pointers = (ctypes.c_char_p * len(strings))(*strings)
+    return np.frombuffer(pointers, np.int64)
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxrefit.core.boxes import address_of
+from jaxrefit.core.boxes import addresses_of
 from jaxrefit.core.errors import CorruptError
 from jaxrefit.wire import loops, zstd
 from jaxrefit.wire.tiles import MAX_TILE_WORDS, Region, Tile
@@ -76,15 +76,15 @@ def decode(tiles: Sequence[Tile], word: np.dtype) -> Changes:
         count = tile.words
         fewest_bytes = word.itemsize * count
         sizes = range(fewest_bytes, fewest_bytes + MAX_GAP_PLANES * count + 1, count)
-        contents.append(np.frombuffer(zstd.decompress(tile.data().data, sizes, "A tile"), np.uint8))
+        contents.append(zstd.decompress(tile.data().data, sizes, "A tile"))
 
     regions = [tile.region for tile in tiles]
     ends = np.array(list(itertools.accumulate(tile.words for tile in tiles)), np.int64)
     positions = np.empty(ends[-1], np.int64)
     diffs = np.empty(ends[-1], word)
     is_sound = loops.planes.planes_to_changes(
-        np.array([address_of(data) for data in contents], np.int64),
-        np.array([data.size for data in contents], np.int64),
+        addresses_of(contents),
+        np.fromiter(map(len, contents), np.int64),
         ends,
         np.array([region.positions for region in regions], np.int64),
         positions,
