@@ -151,7 +151,7 @@ def address_of(array: np.ndarray) -> int:
 def addresses_of(strings: Sequence[bytes]) -> np.ndarray:
     """Where the content of each of some byte strings lies. The caller keeps them alive."""
     pointers = (ctypes.c_char_p * len(strings))(*strings)
-    return np.frombuffer(pointers, np.int64)
+    return np.frombuffer(memoryview(pointers), np.int64)
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
