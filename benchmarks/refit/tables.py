@@ -1,6 +1,7 @@
 """Results as the Markdown tables of the docs."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -116,8 +117,13 @@ def _winners(sweep: Results) -> str:
         fast, compact, dense = (model.cost(sweep, x, density) for x in model.METHODS)
         limit = max(model.break_even(fast, dense), model.break_even(compact, dense))
         speeds = [min(model.break_even(compact, fast), limit), limit]
-        rows.append([percent(density), *(f"{_size(x)}/s" if x else "never" for x in speeds)])
+        rows.append([percent(density), *map(_speed, speeds)])
     return _table(["changed", "compact wins below", "dense wins above"], rows)
+
+
+def _speed(limit: float) -> str:
+    """A link's speed at which another method begins to win. It may win at none."""
+    return f"{_size(limit)}/s" if 0 < limit < math.inf else "never"
 
 
 def _links(sweep: Results, links: Results) -> str:
