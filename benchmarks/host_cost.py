@@ -121,7 +121,7 @@ class Released:
             (zstd, "_contexts", timed_contexts),
             (DirectoryBackend, "create", self.timed("files", DirectoryBackend.create)),
             (DirectoryBackend, "read", self.timed("files", DirectoryBackend.read)),
-            (container, "_digest", self.timed("files", container._digest)),
+            (container, "_checksum_of", self.timed("files", container._checksum_of)),
             (os, "pread", self.timed("files", os.pread)),
         ]
         with contextlib.ExitStack() as stack:

@@ -47,14 +47,14 @@ def pieces(
     header += " " * (-len(header) % 8)
     head = len(header).to_bytes(8, "little") + header.encode() + packed
     body: list[bytes | memoryview] = [head, *(array.data for array in data)]
-    return [*body, _digest(body)]
+    return [*body, _checksum_of(body)]
 
 
 def read(kind: str, file: bytes | memoryview, name: str) -> Container:
     """Checks all of a container's bytes, and opens it. ``name`` is what errors call it."""
     view = memoryview(file)
     body, stated = view[:-_CHECKSUM_BYTES], view[-_CHECKSUM_BYTES:].hex()
-    if (found := _digest([body]).hex()) != stated:
+    if (found := _checksum_of([body]).hex()) != stated:
         raise CorruptError(
             f"{name} is damaged, cut short or not a jaxrefit {kind}: its {len(view)} bytes have "
             f"checksum {found}, but end in {stated or 'nothing'}. Fetch or write it again."
@@ -95,7 +95,7 @@ def checksum(file: bytes | memoryview) -> str:
     return file[-_CHECKSUM_BYTES:].hex()
 
 
-def _digest(body: Sequence[bytes | memoryview]) -> bytes:
+def _checksum_of(body: Sequence[bytes | memoryview]) -> bytes:
     checksum = xxhash.xxh3_128()
     for piece in body:
         checksum.update(piece)  # It releases the GIL.
