@@ -24,7 +24,10 @@ def whole_tiles(batch: Batch, leaves: Mapping[int, LeafShards]) -> Iterator[Call
 
     def encode(region: Region, shard: int) -> Tile:
         index = relative(box_at(region.start, region.shape), spec.boxes[shard])
-        return whole.encode(region, np.stack([leaves[i][shard][index] for i in region.leaves]))
+        words = [leaves[i][shard][index] for i in region.leaves]
+        if len(words) == 1:  # Stacking would copy it.
+            return whole.encode(region, words[0])
+        return whole.encode(region, np.stack(words))
 
     indices = list(leaves)
     for first in range(0, len(indices), leaves_of_a_tile):

@@ -146,7 +146,8 @@ def _compare(job: _Job, layout: Layout) -> tuple[_Compared, _Job | None]:
     """Compares as many of a job's pieces as a table has room for, and returns the rest."""
     spec = job.bundle.spec
     pieces = job.pieces
-    room = min(pieces.sizes.sum(), _PIECE_WORDS + _CHANGES_OF_A_TABLE) + loops.finding.SPARE_ENTRIES
+    most_changes = min(pieces.sizes.sum(), pieces.sizes.max() + _CHANGES_OF_A_TABLE)
+    room = most_changes + loops.finding.SPARE_ENTRIES
     rounded = np.empty(loops.finding.BLOCK_WORDS, spec.word_dtype)
     indices = np.empty(room, np.uint32)
     diffs = np.empty(room, spec.word_dtype)

@@ -93,7 +93,8 @@ class Diff:
         self._backlog: deque[tuple[Future[list[Tile]], int]] = deque()
         self._backlog_bytes = 0
         try:
-            self._compare(new.bundles, None)
+            # The smallest come last, so that little is left to pack when the comparing ends.
+            self._compare(sorted(new.bundles, key=lambda bundle: -bundle.words), None)
         except BaseException:
             self.close()
             raise
@@ -214,11 +215,11 @@ class Diff:
         self._packed[bundle].append(_Packed(job, waiting.changes, tables))
 
     def _wait_for_room(self, nbytes: int) -> None:
-        """Tables that wait to be packed may take an eighth of the weights' size."""
+        """Tables that wait to be packed may take a sixteenth of the weights' size."""
         self._backlog_bytes += nbytes
         while self._backlog:
             job, size = self._backlog[0]
-            if not job.done() and self._backlog_bytes <= max(self.new.nbytes // 8, 2**20):
+            if not job.done() and self._backlog_bytes <= max(self.new.nbytes // 16, 2**20):
                 return
             if not job.cancelled():
                 job.result()
