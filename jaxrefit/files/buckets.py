@@ -16,10 +16,14 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxrefit.core.errors import InputError, RefitError, StoreError
 from jaxrefit.core.threads import in_parallel
+from jaxrefit.files import cloud
 
 _PIECE_BYTES = 2**25  # The size of one request of a large upload or download.
 _REQUESTS = 8  # How many run at a time.
 _MAX_S3_COPY_BYTES = 5 * 2**30
+# S3 takes minutes to copy a shard. It sends white space meanwhile, so only silence is a stall.
+_S3_COPY_TIMEOUTS = {"timeout": "1h", "read_timeout": "5m"}
+_S3_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")  # The first wins.
 
 
 class ObjectInfo(NamedTuple):
@@ -47,6 +51,12 @@ class Bucket(Protocol):
 
     def write(self, key: str, pieces: Iterable[bytes], size: int) -> None:
         """Creates or replaces an object, which appears whole or not at all."""
+
+    def write_if(self, key: str, data: bytes, version: str | None) -> bool:
+        """Replaces that version of an object, or with None creates one. Returns whether it did.
+
+        A request whose answer was lost may have been repeated, so False does not rule a write out.
+        """
 
     def copy(self, source: str, destination: str) -> None: ...
 
@@ -169,15 +179,9 @@ def is_bucket_url(path: object) -> bool:
 
 def open_bucket(url: str) -> BucketPath:
     """The path that a ``gs://`` or ``s3://`` URL names, once the bucket has answered a request."""
-    match = re.fullmatch(r"(gs|s3)://([\w.-]+)(/.*)?", url, re.DOTALL)
-    if not match or not url.isprintable() or {".", ".."} & set(url.split("/")):
-        raise InputError(
-            "Expected a URL such as gs://bucket/run, with no . or .. in it, found "
-            f"{re.sub('//.*@', '//', url)!r}. Pass it as a string: pathlib.Path drops a slash."
-        )
-    scheme, name, key = match.groups("")
-    bucket = _GoogleBucket(name) if scheme == "gs" else _S3Bucket(name)
-    path = BucketPath(f"{scheme}://{name}", (), bucket) / key
+    parsed = cloud.parse_url(url)
+    bucket = _GoogleBucket(parsed.bucket) if parsed.scheme == "gs" else _S3Bucket(parsed.bucket)
+    path = BucketPath(parsed.root, parsed.parts, bucket)
     try:
         bucket.keys(path.prefix, limit=1)
     except FileNotFoundError:
@@ -193,23 +197,18 @@ class _GoogleBucket:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._emulator = os.environ.get("STORAGE_EMULATOR_HOST")
         try:
-            from google.auth.exceptions import DefaultCredentialsError
-            from google.cloud import storage  # type: ignore[import-untyped]
+            from google.cloud import storage  # type: ignore[import-untyped]  # noqa: F401
         except ImportError as error:
             raise RefitError(
                 f"gs://{name}: the gcs extra is missing ({error}). "
                 "Install it with: pip install 'jaxrefit[gcs]'"
             ) from error
-        emulator = os.environ.get("STORAGE_EMULATOR_HOST")
-        try:
-            self._client = _google_client(storage.Client, emulator)
-        except DefaultCredentialsError as error:
-            raise StoreError(
-                f"gs://{name}: found no Google Cloud credentials. Run `gcloud auth "
-                "application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a key file."
-            ) from error
-        self._bucket = self._client.bucket(name)
+
+    @property
+    def _bucket(self) -> Any:
+        return _google_bucket(self._name, self._emulator, os.getpid())
 
     def children(self, prefix: str) -> list[str]:
         with self._errors(prefix):
@@ -246,8 +245,19 @@ class _GoogleBucket:
                 for piece in pieces:
                     upload.write(piece)
 
+    def write_if(self, key: str, data: bytes, version: str | None) -> bool:
+        from google.api_core.exceptions import PreconditionFailed
+
+        with self._errors(key), contextlib.suppress(PreconditionFailed):
+            self._bucket.blob(key).upload_from_string(
+                data, "application/octet-stream", if_generation_match=int(version or 0)
+            )
+            return True
+        return False
+
     def copy(self, source: str, destination: str) -> None:
-        original, twin = self._bucket.blob(source), self._bucket.blob(destination)
+        original = self._bucket.blob(source)
+        twin = self._bucket.blob(destination)
         with self._errors(source):
             token, _, _ = twin.rewrite(original)
             while token is not None:
@@ -293,23 +303,30 @@ class _GoogleBucket:
 
 
 @functools.cache
-def _google_client(client_class: Any, emulator: str | None) -> Any:
-    """Finding credentials is slow, so there is one client for each endpoint."""
-    return client_class(project=None)
+def _google_bucket(name: str, emulator: str | None, process: int) -> Any:
+    """Signing in is slow, so it is done once. A forked child must not share the connections."""
+    from google.cloud import storage
+
+    credentials = None if emulator else cloud.google_credentials(f"gs://{name}")
+    return storage.Client(project=None, credentials=credentials).bucket(name)
 
 
 class _S3Bucket:
     """S3 or a server like it, through obstore."""
 
     def __init__(self, name: str) -> None:
+        self._name = name
+        self._endpoint = next(filter(None, map(os.environ.get, _S3_ENDPOINTS)), None)
+        self._region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        self._store = self._open()
+
+    def _open(self, **timeouts: Any) -> Any:
         from obstore.store import S3Store
 
-        self._name = name
-        self._endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT")
-        self._region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-        allow_http = (self._endpoint or "").startswith("http://")
+        options: Any = {"allow_http": (self._endpoint or "").startswith("http://"), **timeouts}
+        config: Any = {"endpoint": self._endpoint} if self._endpoint else {}
         with self._errors(""):
-            self._store = S3Store(name, client_options={"allow_http": allow_http})
+            return S3Store(self._name, config=config, client_options=options)
 
     def children(self, prefix: str) -> list[str]:
         with self._errors(prefix):
@@ -319,7 +336,7 @@ class _S3Bucket:
     def keys(self, prefix: str, limit: int | None = None) -> list[str]:
         with self._errors(prefix):
             listing = self._store.list(prefix, chunk_size=limit or 1000)
-            entries = listing.collect() if limit is None else next(iter(listing), [])
+            entries: Any = listing.collect() if limit is None else next(iter(listing), [])
             return [entry["path"] for entry in entries]
 
     def stat(self, key: str) -> ObjectInfo:
@@ -348,11 +365,21 @@ class _S3Bucket:
                 upload.write(piece)
             upload.close()  # Only this creates the object, so an error must not lead here.
 
+    def write_if(self, key: str, data: bytes, version: str | None) -> bool:
+        from obstore import exceptions
+
+        mode = "create" if version is None else {"e_tag": version}
+        refusals = (exceptions.AlreadyExistsError, exceptions.PreconditionError)
+        with self._errors(key), contextlib.suppress(*refusals):
+            self._store.put(key, data, mode=mode, use_multipart=False)
+            return True
+        return False
+
     def copy(self, source: str, destination: str) -> None:
         size, version = self.stat(source)
         if size <= _MAX_S3_COPY_BYTES:
             with self._errors(source):
-                self._store.copy(source, destination)
+                self._open(**_S3_COPY_TIMEOUTS).copy(source, destination)
             return
         pieces = (
             self.read_range(source, start, min(start + _PIECE_BYTES, size), version)
@@ -376,6 +403,7 @@ class _S3Bucket:
         from obstore import exceptions
 
         url = f"s3://{self._name}/{key}"
+        cloud.refuse_if_forked(url)
         try:
             yield
         except RefitError:

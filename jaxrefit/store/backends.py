@@ -4,6 +4,7 @@ A ``Backend`` makes single requests. ``Store`` adds what all backends share: err
 object, retries of writes, and the commit.
 """
 
+import concurrent.futures
 import contextlib
 import errno
 import functools
@@ -18,6 +19,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from urllib.parse import quote
 from urllib.request import url2pathname
 
 import obstore
@@ -26,7 +28,7 @@ from obstore.store import AzureStore, GCSStore, LocalStore, MemoryStore, S3Store
 
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
 from jaxrefit.core.threads import Job, in_parallel
-from jaxrefit.files import access
+from jaxrefit.files import access, cloud
 
 T = TypeVar("T")
 Buffer = bytes | memoryview
@@ -37,6 +39,9 @@ MAX_READ_BYTES = 2**27  # No record is this large, and a larger part is read in 
 READS_AT_ONCE = 64
 
 _REMOTE_SCHEMES = ("s3", "gs", "az")
+# With one of these, as an option or in the environment, obstore signs in to Google by itself.
+_OBSTORE_SIGN_IN = re.compile("(google_)?(service_account|bearer_token)", re.IGNORECASE)
+_UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _NOT_FOUND = (FileNotFoundError, IsADirectoryError, exceptions.NotFoundError)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 # Pinned files may take half of the descriptors that this process is allowed.
@@ -44,7 +49,10 @@ _pins = threading.Semaphore(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**3
 
 
 class Retries(NamedTuple):
-    """How often a failed write is tried again, and within how long. The defaults are obstore's."""
+    """How often a failed write is tried again, and how long any request may take with its retries.
+
+    The defaults are obstore's.
+    """
 
     times: int = 10
     seconds: float = 180.0
@@ -216,25 +224,14 @@ class DirectoryBackend(Backend):
             staged.unlink(missing_ok=True)
 
 
-def _interruptible(request: Callable[..., T]) -> Callable[..., T]:
-    """Moves a request off the main thread, which cannot handle signals while it is in obstore."""
-
-    @functools.wraps(request)
-    def run(*arguments: Any) -> T:
-        if threading.current_thread() is not threading.main_thread():
-            return request(*arguments)
-        return Job(functools.partial(request, *arguments), daemon=True).result()
-
-    return run
-
-
 class ObstoreBackend(Backend):
     """S3, Google Cloud Storage, Azure, or obstore's store in memory."""
 
     is_local = False
 
     def __init__(self, store: ObjectStore, name: str) -> None:
-        self._store, self.name = store, name
+        self.name = name
+        self._client = store
         self.overwrite_seconds = 1.0 if isinstance(store, GCSStore) else 0.0
         self.retries = Retries(times=0) if isinstance(store, MemoryStore) else Retries()
         if config := getattr(store, "retry_config", None):
@@ -244,8 +241,16 @@ class ObstoreBackend(Backend):
                 config["backoff"]["init_backoff"].total_seconds(),
                 config["backoff"]["max_backoff"].total_seconds(),
             )
+        if not isinstance(store, MemoryStore | LocalStore):  # One try always has its full time.
+            one_try = _seconds(str((store.client_options or {}).get("timeout", "30s")))
+            self.retries = self.retries._replace(seconds=max(self.retries.seconds, one_try))
 
-    @_interruptible
+    @property
+    def _store(self) -> ObjectStore:
+        if not isinstance(self._client, MemoryStore):
+            cloud.refuse_if_forked(self.name)
+        return self._client
+
     def create(self, key: str, pieces: Sequence[Buffer]) -> bool:
         try:  # A multipart upload cannot be conditional.
             obstore.put(self._store, key, b"".join(pieces), mode="create", use_multipart=False)
@@ -253,20 +258,17 @@ class ObstoreBackend(Backend):
             return False
         return True
 
-    @_interruptible
     def overwrite(self, key: str, data: bytes) -> None:
         obstore.put(self._store, key, data, use_multipart=False)
 
     def flush(self, key: str) -> None:
         """A bucket answers a write only once it is durable."""
 
-    @_interruptible
     def read(self, key: str, check_size: Callable[[int], None]) -> Buffer:
         response = obstore.get(self._store, key)
         check_size(response.meta["size"])
         return memoryview(response.bytes())
 
-    @_interruptible
     def read_range(self, key: str, start: int, end: int) -> Buffer:
         return memoryview(obstore.get_range(self._store, key, start=start, end=end))
 
@@ -276,17 +278,14 @@ class ObstoreBackend(Backend):
     def modified(self, key: str) -> None:
         return None
 
-    @_interruptible
     def keys(self, folder: str, after: str | None) -> list[str]:
         listing = obstore.list(self._store, folder, offset=after).collect()
         return [entry["path"] for entry in listing]
 
-    @_interruptible
     def sizes(self, folder: str) -> dict[str, int]:
         listing = obstore.list(self._store, folder).collect()
         return {entry["path"]: entry["size"] for entry in listing}
 
-    @_interruptible
     def delete(self, keys: Sequence[str]) -> None:
         def delete_one(key: str) -> None:
             with contextlib.suppress(*_NOT_FOUND):
@@ -298,17 +297,60 @@ class ObstoreBackend(Backend):
             list(in_parallel([(0, functools.partial(delete_one, key)) for key in keys], 0))
 
 
+def _seconds(duration: str) -> float:
+    """The whole seconds of a duration as obstore writes or reads it, such as ``1h 30m``."""
+    terms = re.findall(r"([\d.]+) *(?!ms|milli)([dhms])", duration)
+    return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in terms)
+
+
+def _open_bucket(url: str, options: Mapping[str, Any]) -> Backend:
+    # obstore would cut the URL there, or unescape it, so two URLs could be one store.
+    if special := re.search("[?#]|%[0-9A-Fa-f]{2}", url):
+        raise InputError(
+            f"url: expected a store's URL with no ?, # or percent-escape, found {special[0]!r} in "
+            f"{cloud.without_secrets(url)!r}. Choose a name without it, type an escaped character "
+            "as itself, and give options in storage_options."
+        )
+    parsed = cloud.parse_url(url)
+    name = "/".join((parsed.root, *parsed.parts))
+    if parsed.scheme == "gs" and _signs_in_through_google(options):
+        options = {"credential_provider": cloud.GoogleTokens(name), **options}
+    try:
+        store = from_url(f"{parsed.root}/{quote('/'.join(parsed.parts))}", **options)
+    except (exceptions.BaseError, TypeError, ValueError) as error:
+        advice = ""
+        if "unknown variant" in str(error):
+            advice = (
+                ". For such credentials, install jaxrefit[gcs] and name their file in "
+                "GOOGLE_APPLICATION_CREDENTIALS, or give a credential_provider in storage_options."
+            )
+        raise InputError(f"Could not open {name}: {_summary(error)}{advice}") from error
+    return ObstoreBackend(cast(ObjectStore, store), name)
+
+
+def _signs_in_through_google(options: Mapping[str, Any]) -> bool:
+    """Whether Google's library is installed, and no credentials were given for obstore alone."""
+    given = [*options, *(options.get("config") or ())]
+    variables = [name for name in os.environ if name.startswith("GOOGLE_")]
+    if any(_OBSTORE_SIGN_IN.match(name) for name in given + variables):
+        return False
+    if any(name.lower().endswith("application_credentials") for name in given):
+        return False
+    try:
+        import google.auth.transport.requests  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
 def open_backend(url: StoreLocation, options: Mapping[str, Any] | None) -> Backend:
     """The backend of a path, a URL or an obstore store. It makes no request."""
     scheme = re.match(r"([A-Za-z][\w+.-]*)://", url) if isinstance(url, str) else None
     name = url
-    if isinstance(url, str) and scheme:  # Errors and logs show no credentials and no query.
-        name = re.sub(r"(?<=://)[^/?#]*@|[?#].*", "", url, flags=re.DOTALL)
+    if isinstance(url, str) and scheme:
         if scheme[1] in _REMOTE_SCHEMES:
-            try:
-                return ObstoreBackend(cast(ObjectStore, from_url(url, **(options or {}))), name)
-            except (exceptions.BaseError, TypeError, ValueError) as error:
-                raise InputError(f"Could not open {name}: {_summary(error)}") from error
+            return _open_bucket(url, options or {})
+        name = cloud.without_secrets(url)
         if scheme[1] == "file":
             url, scheme = url2pathname(re.sub("^file://(localhost(?=/))?", "", url)), None
     if options:
@@ -334,12 +376,52 @@ def open_backend(url: StoreLocation, options: Mapping[str, Any] | None) -> Backe
     return DirectoryBackend(directory)
 
 
+class _Patience:
+    """How much longer requests may wait for a bucket. Any thread may use it.
+
+    Attributes:
+        lost: The seconds that the present call has spent on requests that failed. It is None
+            outside ``Store.one_call``, where each request has the whole time to itself.
+    """
+
+    def __init__(self) -> None:
+        self.lost: float | None = None
+        self._thread = threading.local()
+
+    @contextlib.contextmanager
+    def deadline(self, seconds: float) -> Iterator[float]:
+        """When to give up, by ``time.monotonic``. A block inside another shares its deadline."""
+        if hasattr(self._thread, "deadline"):
+            yield self._thread.deadline
+            return
+        start = time.monotonic() - (self.lost or 0.0)
+        self._thread.deadline = start + seconds
+        try:
+            yield self._thread.deadline
+        except StoreError:
+            if self.lost is not None:  # Requests that fail side by side lose their time once.
+                self.lost = max(self.lost, time.monotonic() - start)
+            raise
+        finally:
+            del self._thread.deadline
+
+
 class Store:
     """A backend whose failures are ``StoreError``s. Any thread may use it."""
 
     def __init__(self, url: StoreLocation, options: Mapping[str, Any] | None = None) -> None:
         self.backend = open_backend(url, options)
         self.name = self.backend.name
+        self._patience = _Patience()
+
+    @contextlib.contextmanager
+    def one_call(self) -> Iterator[None]:
+        """Within this block, all the requests that fail share the retry time of one."""
+        self._patience.lost = 0.0
+        try:
+            yield
+        finally:
+            self._patience.lost = None
 
     def describe(self, key: str) -> str:
         return f"{key} in {self.name}"
@@ -367,14 +449,15 @@ class Store:
                 )
             return bytes(found) == b"".join(pieces)
 
-        try:
-            is_ours = self.retrying(create)
-        except StoreError:
-            is_ours = False
-            with contextlib.suppress(StoreError):  # The last try may have landed.
-                is_ours = bytes(self.read(key) or b"") == b"".join(pieces)
-            if not is_ours:
-                raise
+        with self._patience.deadline(self.backend.retries.seconds):
+            try:
+                is_ours = self.retrying(create)
+            except StoreError:
+                is_ours = False
+                with contextlib.suppress(StoreError):  # The last try may have landed.
+                    is_ours = bytes(self.read(key) or b"") == b"".join(pieces)
+                if not is_ours:
+                    raise
         if is_ours:
             with self._errors("flush", key):
                 self.backend.flush(key)
@@ -383,26 +466,26 @@ class Store:
     def retrying(self, write: Callable[[], T]) -> T:
         """Repeats a write that is safe to repeat, for as long as its failure may pass."""
         retries = self.backend.retries
-        left, pause = retries.times, retries.first_pause
-        deadline = time.monotonic() + retries.seconds
-        while True:
-            try:
-                return write()
-            except StoreError as error:
-                by_obstore = re.search(r", after (\d+) retries", str(error))
-                left -= 1 + (int(by_obstore[1]) if by_obstore else 0)
-                if left < 0 or time.monotonic() > deadline or is_permanent(error):
-                    raise
-            time.sleep(random.SystemRandom().uniform(pause / 2, pause))
-            pause = min(2 * pause, retries.longest_pause)
+        left = retries.times
+        longest = retries.first_pause
+        with self._patience.deadline(retries.seconds) as deadline:
+            while True:
+                pause = random.SystemRandom().uniform(longest / 2, longest)
+                try:
+                    return write()
+                except StoreError as error:
+                    by_obstore = re.search(r", after (\d+) retries", str(error))
+                    left -= 1 + (int(by_obstore[1]) if by_obstore else 0)
+                    if left < 0 or time.monotonic() + pause > deadline or is_permanent(error):
+                        raise
+                time.sleep(pause)
+                longest = min(2 * longest, retries.longest_pause)
 
     def create(self, key: str, pieces: Sequence[Buffer]) -> bool:
-        with self._errors("write", key):
-            return self.backend.create(key, pieces)
+        return self._request("write", key, lambda: self.backend.create(key, pieces))
 
     def overwrite(self, key: str, data: bytes) -> None:
-        with self._errors("write", key):
-            self.backend.overwrite(key, data)
+        self._request("write", key, lambda: self.backend.overwrite(key, data))
 
     def read(self, key: str) -> Buffer | None:
         """An object's bytes, or None if there is no such object."""
@@ -414,14 +497,11 @@ class Store:
                     "expected. It is damaged, or was not written by jaxrefit."
                 )
 
-        with self._errors("read", key), contextlib.suppress(*_NOT_FOUND):
-            return self.backend.read(key, check_size)
-        return None
+        return self._request("read", key, lambda: _if_found(self.backend.read, key, check_size))
 
     def read_range(self, key: str, start: int, end: int) -> Buffer | None:
-        with self._errors("read", key), contextlib.suppress(*_NOT_FOUND):
-            return self.backend.read_range(key, start, end)
-        return None
+        read = self.backend.read_range
+        return self._request("read", key, lambda: _if_found(read, key, start, end))
 
     def missing(self, key: str) -> CorruptError:
         return CorruptError(
@@ -435,19 +515,32 @@ class Store:
         return None
 
     def keys(self, folder: str, after: str | None = None) -> list[str]:
-        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
-            return self.backend.keys(folder, after)
-        return []
+        keys = self._request("list", folder, lambda: _if_found(self.backend.keys, folder, after))
+        return keys or []
 
     def sizes(self, folder: str) -> dict[str, int]:
-        with self._errors("list", folder), contextlib.suppress(FileNotFoundError):
-            return self.backend.sizes(folder)
-        return {}
+        return self._request("list", folder, lambda: _if_found(self.backend.sizes, folder)) or {}
 
     def delete(self, keys: Sequence[str]) -> None:
-        with self._errors("delete", f"{len(keys)} objects"):
-            if keys:
-                self.backend.delete(keys)
+        if keys:
+            self._request("delete", f"{len(keys)} objects", lambda: self.backend.delete(keys))
+
+    def _request(self, verb: str, key: str, request: Callable[[], T]) -> T:
+        """Makes a request, and gives up on it once the retry time is over.
+
+        A thread that is in obstore can neither be stopped nor handle a signal, so a request to a
+        bucket has a thread of its own. One that is given up goes on, and may still take effect.
+        """
+        if self.backend.is_local:
+            with self._errors(verb, key):
+                return request()
+        seconds = self.backend.retries.seconds
+        with self._patience.deadline(seconds) as deadline, self._errors(verb, key):
+            if time.monotonic() < deadline:
+                job = Job(request, daemon=True)
+                if concurrent.futures.wait([job], deadline - time.monotonic()).done:
+                    return job.result()
+            raise TimeoutError(f"the store did not answer within {seconds:g} seconds")
 
     @contextlib.contextmanager
     def _errors(self, verb: str, key: str) -> Iterator[None]:
@@ -467,6 +560,13 @@ class Store:
             ) from error
 
 
+def _if_found(request: Callable[..., T], *arguments: Any) -> T | None:
+    try:
+        return request(*arguments)
+    except _NOT_FOUND:
+        return None
+
+
 def is_permanent(error: StoreError) -> bool:
     """Whether the store refused a request, as for wrong credentials, and is not merely down."""
     cause = error.__cause__
@@ -476,6 +576,8 @@ def is_permanent(error: StoreError) -> bool:
         return status is not None and status[1] not in ("408", "409", "429") and not is_timeout
     if isinstance(cause, exceptions.AlreadyExistsError):  # A 409, for writes that overlap.
         return False
+    if isinstance(cause, exceptions.UnauthenticatedError):  # Signing in can have an outage too.
+        return "provider: ConnectionError" not in str(cause)
     refusals = (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError)
     return isinstance(cause, (exceptions.BaseError, *refusals))
 

@@ -1,5 +1,6 @@
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxrefit.files import access, buckets, safetensors_io
 from jaxrefit.hf import directory as hf_directory
 from tests.buckets import NO_CLOUD, bucket, bucket_root  # noqa: F401
 from tests.support import assert_same_bits, noise
+from tests.sync import servers
 
 # ruff: noqa: F811
 
@@ -113,3 +115,32 @@ def test_a_huge_json_file_is_refused_unread(tmp_path):
     os.truncate(tmp_path / "config.json", 50 * 2**30)
     with pytest.raises(CorruptError, match="expected at most 268,435,456 bytes"):
         access.read_json(tmp_path / "config.json")
+
+
+@pytest.fixture
+def moto(monkeypatch, no_credentials):
+    """An S3 server that only the variable for S3's own endpoint leads to."""
+    with servers.moto() as server:
+        variables = {"AWS_ENDPOINT_URL_S3": server.options["endpoint"], "AWS_REGION": "us-east-1"}
+        for name, value in (servers.KEYS | variables).items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+def test_all_of_a_checkpoint_goes_to_the_endpoint_for_s3(moto):
+    url = moto.place()
+    jr.save_checkpoint(url, {"w": noise((4,))})
+    assert_same_bits(jr.load_checkpoint(url), {"w": noise((4,))})
+
+
+def test_a_copy_may_outlast_the_timeout_of_other_requests(moto, monkeypatch):
+    def slow_copy(environ, respond, app):
+        time.sleep(2.5 * ("HTTP_X_AMZ_COPY_SOURCE" in environ))
+        return app(environ, respond)
+
+    monkeypatch.setenv("AWS_TIMEOUT", "2s")
+    directory = access.resolve(moto.place())
+    (directory / "draft").write_bytes(b"data")
+    moto.filter = slow_copy
+    access.move(directory / "draft", directory / "file")
+    assert (directory / "file").read_bytes() == b"data"
