@@ -57,7 +57,8 @@ def work(job: list[str]) -> dict[str, list[int]]:
         for version, state in enumerate(states()):
             weights = [jax.make_array_from_callback(SHAPE, sharding, x.__getitem__) for x in state]
             if side == "trainer":
-                size = written(functools.partial(publisher.publish, weights))
+                step = {"step": version}
+                size = written(functools.partial(publisher.publish, weights, metadata=step))
             else:
                 held = subscriber.pull(held, version=version)
                 size = subscriber.last_pull.store_bytes

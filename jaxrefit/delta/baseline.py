@@ -19,6 +19,7 @@ from jaxrefit.core.mapped import MappedFiles
 from jaxrefit.core.progress import progress
 from jaxrefit.delta import anchors, devices, programs, warming
 from jaxrefit.delta.diff import Diff
+from jaxrefit.delta.non_finite import count_in_leaves
 from jaxrefit.delta.reading import host_memory, is_in_host_memory, layout_of, leaf_sums, read_sums
 from jaxrefit.delta.rounds import has_changes
 from jaxrefit.replica.update import add_pieces
@@ -162,11 +163,13 @@ class Baseline(WordCopy):
 
     Attributes:
         sums: The digest's sums that the leaves should have.
+        non_finite: Each leaf's NaN and infinite elements, once ``tiles`` has counted them.
     """
 
     def __init__(self, kind: str, tree: Tree) -> None:
         super().__init__(kind, tree)
         self.sums = leaf_sums(self, self.tree)
+        self.non_finite = np.zeros(len(self.sums), np.int64)
         self._is_warm = False
 
     def is_sound(self) -> bool:
@@ -179,6 +182,8 @@ class Baseline(WordCopy):
         def jobs() -> Iterator[Any]:
             for batch in progress(self.tree.batches, "writing an anchor"):
                 leaves = dict(zip(batch.indices, self.shards(batch), strict=True))
+                for leaf, count in count_in_leaves(leaves, batch.spec.dtype).items():
+                    self.non_finite[leaf] = count
                 yield from anchors.whole_tiles(batch, leaves)
 
         return pool.run_in_order(jobs())
@@ -215,6 +220,7 @@ class Baseline(WordCopy):
                 self._store_shards(batch.spec, diff.whole[batch]())
             self._check_copy(batch, diff)
         self.sums = diff.sums
+        self.non_finite = diff.non_finite(self.non_finite)
 
     def _check_copy(self, batch: Batch, diff: Diff) -> None:
         """Checks that the words that were just copied in are the ones that were sent."""

@@ -17,6 +17,7 @@ from jaxrefit.arrays.programs import Program, from_words, own_context, per_shard
 from jaxrefit.arrays.sharding import Array, ShardedSpec
 from jaxrefit.arrays.tree import Batch, Bundle, Tree
 from jaxrefit.core import dtypes, pool
+from jaxrefit.delta.non_finite import rise_by_run
 from jaxrefit.delta.reading import Source
 from jaxrefit.delta.rounds import round_rows, rounds_of
 from jaxrefit.delta.selection import Findings, Selected
@@ -71,6 +72,7 @@ class _Compared(NamedTuple):
     counts: np.ndarray
     are_exact: np.ndarray
     gains: np.ndarray
+    rises: np.ndarray
 
 
 def select(
@@ -84,17 +86,19 @@ def select(
     """Compares bundles on the pool's threads. See ``diff.select``."""
     jobs = (job for bundle in bundles for job in _jobs(bundle, old, new, is_whole))
     columns = []
-    for job, table, counts, are_exact, gains in _run(jobs, layout):
+    for job, table, counts, are_exact, gains, rises in _run(jobs, layout):
         listed = table.counts
-        columns.append((table.shards, counts, are_exact, listed, gains))
+        columns.append((table.shards, counts, are_exact, listed, gains, rises))
         yield Selected(job.bundle, job.shard, table.only(listed > 0), int(job.pieces.sizes.sum()))
 
     # This is done once, since the threads wait while the caller holds the GIL.
-    shards, counts, are_exact, listed, gains = map(np.concatenate, zip(*columns, strict=True))
+    joined = map(np.concatenate, zip(*columns, strict=True))
+    shards, counts, are_exact, listed, gains, rises = joined
     findings.is_miscounted[shards[~are_exact]] = True
     np.add.at(findings.counts, shards, counts)
     np.add.at(findings.listed, shards, listed)
     np.add.at(findings.gains, shards, gains)
+    np.add.at(findings.rises, shards, rises)
 
 
 def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -> Iterator[_Job]:
@@ -171,11 +175,12 @@ def _compare(job: _Job, layout: Layout) -> tuple[_Compared, _Job | None]:
         pieces.shards[:done], ends[:done], indices[listed].copy(), diffs[listed].copy()
     )
     gains = gains_of(table, words, layout)
+    rises = rise_by_run(table, words[listed], spec.dtype)
     rest = None
     if done < counts.size:
         rest = job.part(slice(done, None))
         job = job.part(slice(done))
-    return _Compared(job, table, counts[:done], are_exact[:done], gains), rest
+    return _Compared(job, table, counts[:done], are_exact[:done], gains, rises), rest
 
 
 def set_words(batch: Batch, leaves: list[Array], runs: Runs) -> list[Array]:

@@ -76,7 +76,9 @@ def _select_in_batch(
 
     for skipped, results in _one_ahead(start_rounds(cursor)):
         indices, diffs, gains = map(program.fetch, results)
-        findings.gains[batch.shards] += by_shard(gains) * is_listed.repeat(spec.shards)[:, None]
+        listed_gains = by_shard(gains) * is_listed.repeat(spec.shards)[:, None]
+        findings.gains[batch.shards] += listed_gains[:, :2]
+        findings.rises[batch.shards] += listed_gains[:, 2].astype(np.int32)  # It may be negative.
         for shard, in_round in enumerate(np.clip(listed - skipped, 0, slots).T):
             # A TPU's host copy need not be in row-major order, which `ravel` makes it.
             arrays = indices[shard].ravel(), diffs[shard].ravel()

@@ -19,6 +19,7 @@ from jaxrefit.core.paths import format_path
 from jaxrefit.core.spool import Spool
 from jaxrefit.delta import cpu, devices
 from jaxrefit.delta.anchors import whole_tiles
+from jaxrefit.delta.non_finite import count_in_leaves
 from jaxrefit.delta.reading import BoxReader, Source, is_in_host_memory, layout_of, read_sums
 from jaxrefit.delta.selection import Findings, Selected
 from jaxrefit.replica.update import Piece
@@ -92,6 +93,7 @@ class Diff:
         self._room_for_tables = max(new.nbytes // 16, 2**20)
         self._backlog: deque[tuple[Future[list[Tile]], int]] = deque()
         self._backlog_bytes = 0
+        self._non_finite_of_whole: dict[int, int] = {}
         try:
             # The smallest come last, so that little is left to pack when the comparing ends.
             self._compare(sorted(new.bundles, key=lambda bundle: -bundle.words), None)
@@ -152,7 +154,18 @@ class Diff:
         sparse = (tile for job, _, _ in packed for tile in job.result())
         yield from self._compacted(sparse) if self._codec == "compact" else sparse
         for batch, read in self.whole.items():
-            yield from pool.run_in_order(whole_tiles(batch, read()))
+            leaves = read()
+            self._non_finite_of_whole |= count_in_leaves(leaves, batch.spec.dtype)
+            yield from pool.run_in_order(whole_tiles(batch, leaves))
+            del leaves
+
+    def non_finite(self, before: np.ndarray) -> np.ndarray:
+        """After ``tiles``, each leaf's NaN and infinite elements, given those of the old leaves."""
+        after = before.copy()
+        np.add.at(after, self._layout.leaves, self._findings.rises)
+        for leaf, count in self._non_finite_of_whole.items():
+            after[leaf] = count
+        return after
 
     def pieces(self, bundle: Bundle) -> list[Piece]:
         """A bundle's changes, in the form in which an update writes them."""

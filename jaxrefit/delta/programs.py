@@ -27,6 +27,7 @@ from jaxrefit.arrays.programs import (
 )
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.core.boxes import ravel, unravel
+from jaxrefit.core.finite import can_be_non_finite, non_finite_flags
 
 Leaves = list[jax.Array]
 
@@ -110,7 +111,8 @@ def _mark_whole_elements(masks: jax.Array, width: int) -> jax.Array:
 def select_program(spec: ShardedSpec) -> Program:
     """``(old, new), masks, ends, cursor`` -> one round of changes, and the next round's cursor.
 
-    A round is indices and diffs ``[leaves, slots]``, and what they add to the sums ``[leaves, 2]``.
+    A round is indices and diffs ``[leaves, slots]``, and their gains ``[leaves, 3]``: what they add
+    to the two sums, and to the number of NaN and infinite elements.
     """
     slots = select_slots(spec)
     *leading, columns = spec.shard_shape
@@ -133,9 +135,17 @@ def select_program(spec: ShardedSpec) -> Program:
         diffs = jnp.where(is_change, new - old, 0)
         indices = ravel(coordinates, tuple(map(np.uint32, spec.shard_shape)))
         gains = _digest_change(spec, origin, coordinates, old, diffs)
+        rises = _count_non_finite(old + diffs, spec) - _count_non_finite(old, spec)
+        gains = jnp.concatenate([gains, rises[:, None]], axis=1)
         return indices, diffs, gains, jnp.stack([*origin, first + np.uint32(slots)])
 
     return per_shard(select, spec)
+
+
+def _count_non_finite(words: jax.Array, spec: ShardedSpec) -> jax.Array:
+    if not can_be_non_finite(spec.dtype):
+        return jnp.zeros_like(words[:, 0], np.uint32)
+    return non_finite_flags(words, spec.dtype).sum(axis=1, dtype=np.uint32)
 
 
 def _find_blocks(ends: jax.Array, first: jax.Array, slots: int) -> tuple[jax.Array, jax.Array]:

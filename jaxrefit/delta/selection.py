@@ -29,6 +29,7 @@ class Findings:
         counts: The words that differ.
         listed: How many of those are in tables.
         gains: What the listed changes add to the digest's sums.
+        rises: What they add to the number of NaN and infinite elements.
         new_sums: The sums of the new words, read in full, where ``has_new_sums``.
         is_miscounted: Whether some masters could not be cast in passing. Its count is an estimate.
     """
@@ -37,11 +38,12 @@ class Findings:
         self.counts = np.zeros(num_shards, np.int64)
         self.listed = np.zeros(num_shards, np.int64)
         self.gains = np.zeros((num_shards, 2), np.uint32)
+        self.rises = np.zeros(num_shards, np.int64)
         self.new_sums = np.zeros((num_shards, 2), np.uint32)
         self.has_new_sums = np.zeros(num_shards, bool)
         self.is_miscounted = np.zeros(num_shards, bool)
 
     def clear(self, shards: slice) -> None:
         """Forgets the changes to some shards, which are about to be compared again."""
-        for array in (self.counts, self.listed, self.gains, self.is_miscounted):
+        for array in (self.counts, self.listed, self.gains, self.rises, self.is_miscounted):
             array[shards] = 0

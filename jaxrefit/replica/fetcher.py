@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
+from jaxrefit.core.clock import Clock
 from jaxrefit.core.errors import RefitError
 from jaxrefit.core.group import Codec, Group, deserialize_error
-from jaxrefit.replica.report import Clock
 from jaxrefit.store.chain import Chain, FetchPlan, FetchStep, Planner
 from jaxrefit.store.parts import Download, Needs
 from jaxrefit.store.records import Manifest
@@ -110,7 +110,8 @@ class Fetcher:
             return plan
 
         while True:
-            plan = group.run_on_leader("plan", None, choose, _PLAN_CODEC)
+            with clock.timing("plan"):
+                plan = group.run_on_leader("plan", None, choose, _PLAN_CODEC)
             if plan is None:
                 self._forget()
                 return None

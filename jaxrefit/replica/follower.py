@@ -10,6 +10,7 @@ from concurrent import futures
 from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
+from jaxrefit.core.clock import Clock, Span
 from jaxrefit.core.errors import (
     CorruptError,
     InputError,
@@ -21,7 +22,7 @@ from jaxrefit.core.group import Group, deserialize_error
 from jaxrefit.core.threads import Job
 from jaxrefit.replica.fetcher import Fetcher, first_failure
 from jaxrefit.replica.replica import Replica
-from jaxrefit.replica.report import Clock, PullReport
+from jaxrefit.replica.report import PullReport
 from jaxrefit.replica.shards import Shards
 from jaxrefit.store.backends import Store, StoreLocation
 from jaxrefit.store.chain import Chain, FetchStep
@@ -51,6 +52,7 @@ class Follower:
         relay: str | None = None,
         name: str | None = None,
         group: Group | None = None,
+        span: Span = contextlib.nullcontext,
     ) -> None:
         if verify_every is not None:
             verify_every = check_count("verify_every", verify_every, 1)
@@ -60,6 +62,7 @@ class Follower:
         self._relay = None if relay is None else Relay(relay)
         self._reporter = None if name is None else Reporter(self._relay, name)
         self._group = group or Group()
+        self._span = span
         self._watcher = Watcher(self._chain, self._relay)
         self._fetcher = Fetcher(self._chain, self._relay)
         self._prefetch: tuple[int | None, Job[int | None]] | None = None
@@ -187,7 +190,7 @@ class Follower:
                 writes, so that it can report a failure that comes after some of them.
             make_result: Takes the weights once they are that version.
         """
-        clock = Clock()
+        clock = Clock("pull", self._span)
         group = self._group
 
         # 1. Take over what a prefetch has downloaded. Pulls on two threads then share nothing.
@@ -203,13 +206,14 @@ class Follower:
         with contextlib.ExitStack() as guard, group.reporting(), contextlib.closing(fetcher):
             self._check_open()
             steps: list[FetchStep] = []
-            for target, may_move in self._targets(fetcher, _check_version(version), group):
+            for target, may_move in self._targets(fetcher, _check_version(version), group, clock):
                 # 2. Compare the weights' leaves with those of the version that was found. Once
                 # steps have been applied, the replica alone holds the weights, so it must stay.
                 if not steps:
                     guard.close()
                     first = target
-                    replica = guard.enter_context(open_replica(target))
+                    with clock.timing("plan"):
+                        replica = guard.enter_context(open_replica(target))
                 elif (target.schema, target.lora_scales) != (first.schema, first.lora_scales):
                     raise MismatchError(
                         f"During the pull, {self._chain.name} moved on to version "
@@ -299,18 +303,17 @@ class Follower:
         self._manifest, self._needs, self._run = target, needs, fetcher.run or self._run
         self._watcher.note(target.version)
         self._after_pull()
-        seconds = time.perf_counter() - clock.started
         self._last_pull = PullReport(
             version=target.version,
             anchor=next((step.version for step in reversed(steps) if step.is_anchor), None),
             deltas=sum(not step.is_anchor for step in steps),
             store_bytes=fetcher.traffic["store"],
             relay_bytes=fetcher.traffic["relay"],
-            plan_seconds=seconds - sum(clock.seconds.values()),
+            plan_seconds=clock.seconds["plan"],
             download_seconds=clock.seconds["download"],
             apply_seconds=clock.seconds["apply"],
             finish_seconds=clock.seconds["finish"],
-            seconds=seconds,
+            seconds=clock.elapsed,
         )
 
     def _after_pull(self) -> None:
@@ -350,7 +353,7 @@ class Follower:
             time.sleep(pause)
 
     def _targets(
-        self, fetcher: Fetcher, version: int | None, group: Group
+        self, fetcher: Fetcher, version: int | None, group: Group, clock: Clock
     ) -> Iterator[tuple[Manifest, bool]]:
         """Versions to try for, each with whether another may follow if it cannot be reached."""
 
@@ -359,20 +362,25 @@ class Follower:
             return fetcher.target(wanted, self._manifest, self._watcher.head, is_named)
 
         for tries_left in reversed(range(_MOST_TARGETS)):
-            yield group.run_on_leader("target", version, choose, MANIFEST_CODEC), tries_left > 0
+            with clock.timing("plan"):
+                target = group.run_on_leader("target", version, choose, MANIFEST_CODEC)
+            yield target, tries_left > 0
 
     def _download_ahead(self, version: int | None, earlier: Job[int | None] | None) -> int | None:
         """Each process prefetches by itself, and the pull makes them agree."""
         futures.wait([earlier] if earlier else [])
-        held, fetcher, alone = self._manifest, self._fetcher, Group()
+        held = self._manifest
+        fetcher = self._fetcher
+        alone = Group()
+        clock = Clock("prefetch", self._span)
         try:
             fetcher.refresh()
             if version is None and held is None and self._chain.head() is None:
                 return None
-            for target, may_move in self._targets(fetcher, version, alone):
+            for target, may_move in self._targets(fetcher, version, alone, clock):
                 needs = self._needs if held and held.schema == target.schema else None
                 digest = None if held is None else held.digest
-                plan = fetcher.fetch(target, digest, needs, alone, Clock(), may_move, ahead=True)
+                plan = fetcher.fetch(target, digest, needs, alone, clock, may_move, ahead=True)
                 if plan is not None:
                     break
             fetcher.log_problems(target)

@@ -1,9 +1,6 @@
 """What a pull did, and how long each of its stages took."""
 
-import contextlib
 import dataclasses
-import time
-from collections.abc import Iterator
 
 from jaxrefit.core.reports import Table, Tabular
 
@@ -54,17 +51,3 @@ class PullReport(Tabular):
                 ("seconds", f"{self.seconds:.3f}"),
             ]
         )
-
-
-class Clock:
-    """Adds up the time that a pull spends in each stage."""
-
-    def __init__(self) -> None:
-        self.started = time.perf_counter()
-        self.seconds = dict.fromkeys(("download", "apply", "finish"), 0.0)
-
-    @contextlib.contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[stage] += time.perf_counter() - started

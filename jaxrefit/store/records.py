@@ -59,6 +59,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         attempt: Random, so that a publisher can tell its own write from any other.
         parent: The checksum of the previous version's manifest.
         lora_scales: The scales of the trainer's adapters. It is stored only if there are any.
+        non_finite: The elements that are NaN or infinite, or None if its publisher did not count.
     """
 
     version: Count
@@ -72,6 +73,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     schema: Schema = msgspec.field(name="leaves")
     parts: Parts
     lora_scales: dict[str, float] = {}
+    non_finite: Count | None = None
 
     def __post_init__(self) -> None:
         _check_distinct(self.parts)
@@ -94,6 +96,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         index |= {"leaves": schema_to_json(self.schema), "parts": msgspec.to_builtins(self.parts)}
         if not self.lora_scales:
             del index["lora_scales"]
+        if self.non_finite is None:
+            del index["non_finite"]
         return container.write("version", index)
 
     @property

@@ -5,6 +5,7 @@ trips in series: its parts beside a check that it still owns the store, the comm
 and the hint.
 """
 
+import contextlib
 import functools
 import logging
 import math
@@ -114,6 +115,7 @@ class ChainWriter:
             if manifest is None:
                 return None
         self._announce(manifest)
+        self._warn_of_non_finite(manifest)
         self._confirm(manifest)
         return manifest
 
@@ -201,6 +203,26 @@ class ChainWriter:
             return manifest
         self.check()
         return None
+
+    def _warn_of_non_finite(self, manifest: Manifest) -> None:
+        """Only a rise is logged, since some models hold infinities on purpose."""
+        if not manifest.non_finite or manifest.parent is None:
+            return
+        previous = self._last
+        if previous is None:
+            with contextlib.suppress(CorruptError, StoreError):
+                previous = self._chain.manifest(manifest.version - 1)
+        if previous is None or previous.non_finite is None:
+            return
+        if manifest.non_finite > previous.non_finite:
+            logger.warning(
+                "Version %d has %d weights that are NaN or infinite, up from %d in version %d. "
+                "The training may have diverged.",
+                manifest.version,
+                manifest.non_finite,
+                previous.non_finite,
+                previous.version,
+            )
 
     def _confirm(self, manifest: Manifest) -> None:
         """After a commit: checks for a takeover or a rollback during it, and writes the hint."""

@@ -20,7 +20,7 @@ from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError, PartialWriteError, check_flag
 from jaxrefit.core.threads import deferring_interrupts
 from jaxrefit.delta.donation import donatable
-from jaxrefit.infra.lora.scales import check_lora_scales, lora_scales
+from jaxrefit.infra.lora.scales import ScaleCheck, holds_adapters, lora_scales
 from jaxrefit.sync.narrowing import Narrowing
 from jaxrefit.sync.tracing import Arguments, Part, TracedTransform, within_budget
 
@@ -31,6 +31,8 @@ _traces: weakref.WeakKeyDictionary[Any, list[tuple[Any, TracedTransform, list[Pa
     weakref.WeakKeyDictionary()
 )
 _TRACES_KEPT = 4
+
+_scale_check = ScaleCheck()
 
 
 class Value(NamedTuple):
@@ -87,8 +89,8 @@ def copy_weights(
     target = Target(served)
     if not target.tree.paths:
         raise InputError("served: expected at least one array, found none.")
-    if any("lora_b" in key for paths in target.tree.paths for key in paths[0]):
-        check_lora_scales(lora_scales(source), served)  # Only then, since it walks both models.
+    if holds_adapters(target.tree.schema):  # Only then, since it walks both models.
+        _scale_check.compare(lora_scales(source), served, target.tree.schema)
     budget = target.tree.scratch_bytes
     with own_settings():
         if export is None:

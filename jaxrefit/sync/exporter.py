@@ -52,6 +52,7 @@ class Exporter:
             raise InputError(f"export: expected a function of the weights, found {export!r}.")
         self._export, self._narrow = export, Narrowing(dtype)
         self._plan: tuple[Any, _Exported] | None = None
+        self.has_function = export is not None
 
     def __call__(self, weights: Any, *, may_span: bool = False) -> Tree:
         if self._export is None:

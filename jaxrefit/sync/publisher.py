@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
 from typing import Any, NamedTuple, Self
 
+import jax
 import msgspec
 import numpy as np
 from jax.typing import DTypeLike
@@ -19,6 +20,8 @@ from jaxrefit.arrays.shares import (
     placement,
     processes_of,
 )
+from jaxrefit.arrays.tree import Tree
+from jaxrefit.core.clock import Clock
 from jaxrefit.core.errors import (
     CorruptError,
     InputError,
@@ -33,7 +36,7 @@ from jaxrefit.core.threads import Job, Worker
 from jaxrefit.delta import warming
 from jaxrefit.delta.baseline import BASELINES, Baseline
 from jaxrefit.delta.diff import Diff
-from jaxrefit.infra.lora.scales import lora_scales
+from jaxrefit.infra.lora.scales import ScaleCheck, holds_adapters, lora_scales
 from jaxrefit.store.backends import Store, StoreLocation
 from jaxrefit.store.chain import Chain
 from jaxrefit.store.parts import Upload
@@ -43,7 +46,7 @@ from jaxrefit.store.watching import seconds_to_wait
 from jaxrefit.store.writer import ChainWriter
 from jaxrefit.sync.exporter import Exporter
 from jaxrefit.sync.fleet import Fleet
-from jaxrefit.sync.report import PublishReport
+from jaxrefit.sync.report import STAGES, PublishReport
 from jaxrefit.wire.codecs import SPARSE_CODECS
 from jaxrefit.wire.digest import combine
 from jaxrefit.wire.tiles import Tile
@@ -57,6 +60,13 @@ PyTree = Any  # A pytree of JAX or NumPy arrays, an nnx.State or an nnx.Module.
 _FIRST_CHECKED_DELTAS = 2
 _CHECK_EVERY = 16
 
+# Why a version has no delta.
+_FIRST = "it is this publisher's first"
+_MOVED = "the shards moved between processes"
+_INTERRUPTED = "an earlier publish was cut short"
+_UNSOUND = "a check of the baseline failed"
+_NO_BASE = "the store no longer ends with the last version"
+
 
 class _Published(NamedTuple):
     """The last committed version, and this process's baseline of it."""
@@ -69,12 +79,13 @@ class _Published(NamedTuple):
 class _Draft(NamedTuple):
     """Weights that have been read: ``baseline`` as it is, or as ``delta`` will leave it."""
 
-    schema: Schema
     placement: str
+    metadata: dict[str, Any]
+    lora_scales: dict[str, float]
+    clock: Clock
+    schema: Schema
     baseline: Baseline
     delta: Diff | None
-    metadata: dict[str, Any]
-    started: float
 
 
 class Publisher:
@@ -147,7 +158,8 @@ class Publisher:
         self._group = Group("publish", peer_timeout)
         self._last: _Published | None = None  # None makes the next version whole weights.
         self._fleet = Fleet(self._chain, self._relay)
-        self._lora_scales: dict[str, float] | None = None
+        self._anchor_reason = _FIRST  # Why `_last` is None, or last was.
+        self._scale_check = ScaleCheck()
         self._worker = Worker("jaxrefit-publish")
         self._pending: Job[PublishReport] | None = None
         self._closed = False
@@ -163,8 +175,8 @@ class Publisher:
         Args:
             weights: A pytree of JAX or NumPy arrays, an ``nnx.State`` or an ``nnx.Module``.
             metadata: A JSON mapping of at most 64 KiB, for ``Subscriber.metadata``. Of several
-                processes, the first one's is stored. If they give different values for ``"step"``,
-                all of them raise, so that no version mixes the shards of two steps.
+                processes, the first one's is stored. They must all give the same ``"step"``, so
+                that no version mixes the shards of two steps.
         """
         return self._send(self._read(weights, metadata, detach=False))
 
@@ -270,65 +282,102 @@ class Publisher:
     def _read(self, weights: PyTree, metadata: Mapping[str, Any] | None, *, detach: bool) -> _Draft:
         """The stages that read the weights. With ``detach``, ``_send`` does not need them again."""
         self._wait_for_upload()
-        started = time.perf_counter()
+        clock = Clock("publish", jax.profiler.TraceAnnotation)
         group = group_for_weights(self._group, weights)
         if group is not self._group:
-            self._group, self._last = group, None
+            self._group = group
+            self._forget_baseline(_MOVED)
         group.begin()
         with group.reporting():
-            self._check_ready()
-            metadata = check_metadata(metadata)
+            with clock.timing("prepare"):
+                self._check_ready()
+                metadata = check_metadata(metadata)
 
-            # 1. Export: from the trainer's weights to the served ones.
-            tree = self._export(weights, may_span=not group.alone)
-            if not tree.paths:
-                raise InputError("weights: expected at least one array, found none.")
-            if self._lora_scales is None:  # Found once, since it walks the whole model.
-                self._lora_scales = lora_scales(weights)
-            last = self._last
-            if last is not None and not tree.is_like(last.baseline.tree):
-                tree = tree.aligned(last.manifest.schema, f"version {last.manifest.version}")
+                # 1. Export: from the trainer's weights to the served ones.
+                tree = self._served_tree(weights)
+                scales = self._scales_of(weights, tree)
 
-            # 2. Agree with the other processes on the step, and on the base of the delta. Each has
-            # a baseline of its own shards alone, which is of no use once the shards move.
-            where = placement(tree, group.processes)
-            base = last.manifest.checksum if last and last.placement == where else None
-            position = {"placement": where, "base": base, "step": metadata.get("step")}
-            if not group.run_on_leader("publish", position, self._share_one_base):
-                last = self._last = None
-            share = owned_share(tree, group.processes)
+                # 2. Agree with the other processes on the step, and on the base of the delta.
+                where = placement(tree, group.processes)
+                last = self._agree_on_base(where, metadata.get("step"))
+                share = owned_share(tree, group.processes)
+            draft = functools.partial(_Draft, where, metadata, scales, clock)
             if last is None:
-                baseline = Baseline(self._baseline_kind, share)
-                return _Draft(tree.schema, where, baseline, None, metadata, started)
+                with clock.timing("baseline"):
+                    return draft(tree.schema, Baseline(self._baseline_kind, share), None)
 
             # 3. Select the changes since the baseline, and start to pack them.
-            with contextlib.ExitStack() as on_error:
+            with clock.timing("diff"), contextlib.ExitStack() as on_error:
                 delta = on_error.enter_context(last.baseline.diff(share, self._codec))
                 self._settle(delta, group.total("count", delta.counts), detach)
                 on_error.pop_all()
-            return _Draft(last.manifest.schema, where, last.baseline, delta, metadata, started)
+            return draft(last.manifest.schema, last.baseline, delta)
+
+    def _served_tree(self, weights: PyTree) -> Tree:
+        tree = self._export(weights, may_span=not self._group.alone)
+        if not tree.paths:
+            raise InputError("weights: expected at least one array, found none.")
+        last = self._last
+        if last is None or tree.is_like(last.baseline.tree):
+            return tree
+        return tree.aligned(last.manifest.schema, f"version {last.manifest.version}")
+
+    def _scales_of(self, weights: PyTree, tree: Tree) -> dict[str, float]:
+        # Finding them walks the whole model, so it is done only where there may be some.
+        has_adapters = holds_adapters(tree.schema)
+        if not (has_adapters or self._export.has_function):
+            return {}
+        scales = lora_scales(weights)
+        if has_adapters and not scales:
+            self._scale_check.warn("The published adapters")
+        return scales
+
+    def _agree_on_base(self, where: str, step: Any) -> _Published | None:
+        """The last version, if every process has a baseline of it."""
+        # A baseline holds its own process's shards alone, and is of no use once the shards move.
+        if self._last is not None and self._last.placement != where:
+            self._forget_baseline(_MOVED)
+        position = {
+            "placement": where,
+            "step": step,
+            "base": None if self._last is None else self._last.manifest.checksum,
+            "reason": self._anchor_reason,
+        }
+        reason = self._group.run_on_leader("publish", position, self._reason_for_anchor)
+        if reason is not None:
+            self._last = None
+            self._anchor_reason = reason
+        return self._last
+
+    def _forget_baseline(self, reason: str) -> None:
+        """Makes the next version whole weights."""
+        if self._last is not None:
+            self._anchor_reason = reason
+            self._last = None
 
     def _settle(self, delta: Diff, all_counts: np.ndarray, detach: bool) -> None:
         is_due = self._deltas < _FIRST_CHECKED_DELTAS or self._deltas % _CHECK_EVERY == 0
         try:
             delta.settle(all_counts, reads_in_full=is_due, detach=detach)
         except MismatchError:
-            self._last = None  # The baseline itself may be what is wrong.
+            self._forget_baseline(_UNSOUND)  # The baseline itself may be what is wrong.
             self._deltas = 0
             raise
         self._deltas += 1
 
     def _send(self, draft: _Draft) -> PublishReport:
         """The stages that write to the store. ``publish_async`` runs them in the background."""
-        group, manifest, anchor_bytes = self._group, None, 0
-        with group.reporting():
+        clock = draft.clock
+        manifest = None
+        with self._group.reporting():
             if draft.delta is not None:
                 with draft.delta:
                     # 4. Upload the delta, and commit it.
                     manifest = self._write_version(draft, draft.delta)
                     # 5. Move the baseline. Until that is done, an interruption must forget it.
-                    self._last = None
-                    draft.baseline.advance(draft.delta)
+                    self._forget_baseline(_INTERRUPTED if manifest else _NO_BASE)
+                    with clock.timing("baseline"):
+                        draft.baseline.advance(draft.delta)
 
             # 6. Write whole weights instead, if there is no delta or the store cannot take one.
             if manifest is None:
@@ -337,18 +386,11 @@ class Publisher:
             self._last = _Published(manifest, draft.placement, draft.baseline)
 
             # 7. Attach an anchor if one is due, and remove old versions.
-            if group.run_on_leader("finish", None, lambda _: self._writer.finish()):
-                try:
-                    with group.reporting():
-                        anchor_bytes = self._attach_anchor()
-                except StoreError as error:  # The version is committed, so the call succeeded.
-                    logger.warning(
-                        "Version %d has no anchor. The next version will get one instead. %s",
-                        manifest.version,
-                        error,
-                    )
+            with clock.timing("finish"):
+                anchor_bytes = self._finish(manifest)
 
         size = total_size(manifest.parts) + len(manifest.file)
+        stages: dict[str, Any] = {f"{stage}_seconds": clock.seconds[stage] for stage in STAGES}
         return PublishReport(
             version=manifest.version,
             kind="anchor" if manifest.is_whole else "delta",
@@ -357,8 +399,26 @@ class Publisher:
             wire_bytes=0 if manifest.is_whole else size,
             anchor_bytes=size if manifest.is_whole else anchor_bytes,
             dense_bytes=draft.schema.nbytes,
-            seconds=time.perf_counter() - draft.started,
+            seconds=clock.elapsed,
+            non_finite=manifest.non_finite or 0,
+            anchor_reason=self._anchor_reason if manifest.is_whole else None,
+            **stages,
         )
+
+    def _finish(self, manifest: Manifest) -> int:
+        """Returns the bytes of the anchor that was due, if one was."""
+        if not self._group.run_on_leader("finish", None, lambda _: self._writer.finish()):
+            return 0
+        try:
+            with self._group.reporting():
+                return self._attach_anchor()
+        except StoreError as error:  # The version is committed, so the call succeeded.
+            logger.warning(
+                "Version %d has no anchor. The next version will get one instead. %s",
+                manifest.version,
+                error,
+            )
+            return 0
 
     def _send_in_background(self, draft: _Draft) -> PublishReport:
         try:
@@ -367,63 +427,67 @@ class Publisher:
             logger.error("publish_async failed: %s", error)
             raise
 
-    def _share_one_base(self, positions: list[dict[str, Any]]) -> bool:
+    def _reason_for_anchor(self, positions: list[dict[str, Any]]) -> str | None:
+        """On the leader: why the processes cannot make a delta together, or None if they can."""
         self._group.same(PLACEMENT, [position["placement"] for position in positions])
-        steps = {
-            process: position["step"]
-            for process, position in zip(self._group.processes, positions, strict=False)
-            if position["step"] is not None
-        }
-        first = min(steps, default=None)
-        for process, step in steps.items():
-            if first is not None and step != steps[first]:
-                raise InputError(
-                    f"metadata['step']: expected the same in every process, found {steps[first]!r} "
-                    f"in process {first} and {step!r} in process {process}. One of them skipped a "
-                    "publish, so nothing was written. Publish the same steps in every process."
-                )
+        if not self._group.alone:
+            steps = [position["step"] for position in positions]
+            _check_steps(dict(zip(self._group.processes, steps, strict=True)))
+        for position in positions:
+            if position["base"] is None:
+                return position["reason"]
         bases = {position["base"] for position in positions}
-        return len(bases) == 1 and None not in bases
+        return _INTERRUPTED if len(bases) > 1 else None
 
     def _write_version(self, draft: _Draft, delta: Diff | None) -> Manifest | None:
         """Uploads a delta, or the whole baseline, and commits it. See ``ChainWriter.commit``."""
-        group, writer = self._group, self._writer
-        version, epoch, claim = group.run_on_leader(
-            "begin",
-            None,
-            lambda _: (writer.begin(whole=delta is None), writer.epoch, writer.epoch_checksum),
-        )
-        if (
-            delta is None
-            and not group.is_leader
-            and self._chain.epoch_checksum(epoch or 0) != claim
-        ):
-            raise InputError(
-                f"{self._chain.name} lacks what the first process has just written. "
-                "Give every process the same bucket, or a directory that they all share."
-            )
-        content = draft.baseline if delta is None else delta
-        parts = self._upload(version, content.tiles(), draft.baseline, relayed=delta is not None)
-        digest = combine(draft.schema, group.total("sums", content.sums))
+        baseline = draft.baseline
+        content = baseline if delta is None else delta
+        with draft.clock.timing("commit"):
+            version = self._begin(whole=delta is None)
+        with draft.clock.timing("upload"):
+            parts = self._upload(version, content.tiles(), baseline, relayed=delta is not None)
 
-        def commit(changed: list[int]) -> Manifest | None:
+        def commit(counts: list[list[int]]) -> Manifest | None:
+            changed, non_finite = map(sum, zip(*counts, strict=True))
             base = None if delta is None or self._last is None else self._last.manifest.digest
-            return writer.commit(
+            return self._writer.commit(
                 version,
                 base=base,
                 digest=digest,
-                changed=draft.schema.elements if delta is None else sum(changed),
+                changed=draft.schema.elements if delta is None else changed,
                 metadata=draft.metadata,
-                lora_scales=self._lora_scales or {},
+                lora_scales=draft.lora_scales,
+                non_finite=non_finite,
                 schema=draft.schema,
                 parts=parts,
             )
 
-        own_changes = 0 if delta is None else delta.changed
-        manifest = group.run_on_leader("commit", own_changes, commit, MANIFEST_CODEC)
+        if delta is None:
+            own_counts = [0, int(baseline.non_finite.sum())]
+        else:
+            own_counts = [delta.changed, int(delta.non_finite(baseline.non_finite).sum())]
+        with draft.clock.timing("commit"):
+            digest = combine(draft.schema, self._group.total("sums", content.sums))
+            manifest = self._group.run_on_leader("commit", own_counts, commit, MANIFEST_CODEC)
         if manifest is not None:
             self._fleet.note_published(manifest)
         return manifest
+
+    def _begin(self, *, whole: bool) -> int:
+        """Returns the number of the version to write."""
+
+        def begin(_: list[Any]) -> tuple[int, int | None, str]:
+            version = self._writer.begin(whole=whole)
+            return version, self._writer.epoch, self._writer.epoch_checksum
+
+        version, epoch, claim = self._group.run_on_leader("begin", None, begin)
+        if whole and not self._group.is_leader and self._chain.epoch_checksum(epoch or 0) != claim:
+            raise InputError(
+                f"{self._chain.name} lacks what the first process has just written. "
+                "Give every process the same bucket, or a directory that they all share."
+            )
+        return version
 
     def _attach_anchor(self) -> int:
         group, last = self._group, self._last
@@ -438,7 +502,7 @@ class Publisher:
         if not group.run_on_leader("anchor", version, begin):
             return 0
         if not last.baseline.is_sound():
-            self._last = None
+            self._forget_baseline(_UNSOUND)
             raise CorruptError(
                 f"The baseline no longer equals version {version}: its memory was damaged. "
                 "The next publish() writes whole weights."
@@ -475,3 +539,21 @@ class Publisher:
         if error is not None:
             error.add_note("This is the error of the last publish_async. This call wrote nothing.")
             raise error
+
+
+def _check_steps(steps: dict[int, Any]) -> None:
+    """The processes' calls pair up by their order, so only the step shows that one skipped some."""
+    first = min(steps)
+    for process, step in steps.items():
+        if step is None:
+            raise InputError(
+                "metadata['step']: expected one, since the weights span processes, found none in "
+                f"process {process}. Without it, a skipped publish could mix the shards of two "
+                "steps. Pass metadata={'step': step} in every process."
+            )
+        if step != steps[first]:
+            raise InputError(
+                f"metadata['step']: expected the same in every process, found {steps[first]!r} "
+                f"in process {first} and {step!r} in process {process}. One of them skipped a "
+                "publish, so nothing was written. Publish the same steps in every process."
+            )

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import jax
+
 from jaxrefit.arrays.shares import group_for_weights, held_share, processes_of
 from jaxrefit.arrays.weights import flatten
 from jaxrefit.core.errors import InputError, check_flag
@@ -11,7 +13,7 @@ from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
 from jaxrefit.core.threads import deferring_interrupts
 from jaxrefit.delta import warming
 from jaxrefit.delta.shards import ArrayShards, Returned, tree_to_write
-from jaxrefit.infra.lora.scales import check_lora_scales
+from jaxrefit.infra.lora.scales import ScaleCheck
 from jaxrefit.replica.follower import Follower
 from jaxrefit.replica.replica import Replica
 from jaxrefit.store.backends import StoreLocation
@@ -73,11 +75,12 @@ class Subscriber(Follower):
             relay=relay,
             name=name,
             group=Group("pull", peer_timeout),
+            span=jax.profiler.TraceAnnotation,
         )
         self._transform = None if transform is None else ServerTransform(transform)
         self._returned: Returned | None = None
         self._is_warm = False  # Whether a delta has compiled the programs of all the weights.
-        self._lora_scales: dict[str, float] = {}  # Those that the weights were found to share.
+        self._scale_check = ScaleCheck()
 
     def pull(
         self, weights: Weights, *, version: int | None = None, donate: bool = False
@@ -85,7 +88,8 @@ class Subscriber(Follower):
         """Brings ``weights`` to a version by the cheapest way: nothing, deltas, or an anchor first.
 
         Where the weights stand is read from their digest, so they may be any version or none.
-        Everything is fetched first. Then each delta or anchor is checked before it is written.
+        Everything is fetched first. Each delta or anchor is then checked before it is written, one
+        after another, so a later one can still fail after an earlier one was written.
 
         Args:
             weights: A pytree, an ``nnx.State`` or an ``nnx.Module``, on any mesh. Leaves may be
@@ -175,9 +179,7 @@ class Subscriber(Follower):
             processes=self._group.processes,
             warms_up=not self._is_warm,
         )
-        if target.lora_scales != self._lora_scales:
-            check_lora_scales(target.lora_scales, weights)
-            self._lora_scales = target.lora_scales
+        self._scale_check.compare(target.lora_scales, weights, target.schema)
         return shards
 
 

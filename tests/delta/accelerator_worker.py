@@ -19,7 +19,8 @@ def rows_to_columns(url):
     for density in (0, 0.02, 0.9):
         state = step(state, 0.01)
         state[:48] = step(state[:48], density, seed=2)
-        publisher.publish(jax.make_array_from_callback(state.shape, rows, state.copy().__getitem__))
+        weights = jax.make_array_from_callback(state.shape, rows, state.copy().__getitem__)
+        publisher.publish(weights, metadata={"step": 0})
         held = subscriber.pull(held, donate=True)
         assert_same_bits(held, state)
     return subscriber.version

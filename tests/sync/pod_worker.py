@@ -77,6 +77,9 @@ def placed(state, mesh, spec, *, abstract=False):
     }
 
 
+STEP = {"step": 0}  # For the calls whose step does not matter.
+
+
 def only_in(rank, context):
     return context if jax.process_index() == rank else contextlib.nullcontext()
 
@@ -89,25 +92,28 @@ def trainer(url, options):
     pub = jr.Publisher(url, anchor_every=4, keep=2, storage_options=options)
     notes = {"step": 1, "rank": rank}  # Only the step must be the same.
     with requests() as seen:
-        reports = [pub.publish(weights[0]), pub.publish(weights[1], metadata=notes)]
+        reports = [pub.publish(weights[0], metadata=STEP), pub.publish(weights[1], metadata=notes)]
     sizes = Store(url, options).sizes("parts")
     uploads = [sizes[key] for method, key in seen if method == "create" and key in sizes]
 
     for culprit in (0, 1):
         with only_in(culprit, failing("parts")), pytest.raises(StoreError, match="timed out"):
-            pub.publish(weights[6])
+            pub.publish(weights[6], metadata=STEP)
     with pytest.raises(jr.RefitError, match="metadata"):
-        pub.publish(weights[6], metadata={1: 2} if rank else None)
+        pub.publish(weights[6], metadata={1: 2} if rank else STEP)
+    for metadata, process in [(None, 0), (None if rank else STEP, 1)]:
+        with pytest.raises(jr.InputError, match=f"found none in process {process}"):
+            pub.publish(weights[6], metadata=metadata)
     with pytest.raises(jr.InputError, match="found 2 in process 0 and 3 in process 1"):
         pub.publish(weights[2 + rank], metadata={"step": 2 + rank})
     with pytest.raises(PeerError, match="Make the same calls"):
-        pub.anchor() if rank else pub.publish(weights[6])
+        pub.anchor() if rank else pub.publish(weights[6], metadata=STEP)
     with only_in(1, failing("parts")), pytest.raises(StoreError, match="timed out"):
-        pub.publish_async(weights[6]).result()
+        pub.publish_async(weights[6], metadata=STEP).result()
 
     with jax.set_mesh(mesh):
-        reports += [pub.publish_async(x).result() for x in weights[2:4]]
-    reports += [pub.publish(x) for x in weights[4:]]
+        reports += [pub.publish_async(x, metadata=STEP).result() for x in weights[2:4]]
+    reports += [pub.publish(x, metadata=STEP) for x in weights[4:]]
     for n, report in enumerate(reports[1:], 1):
         expected = (n, "delta", count_changed(run[n - 1], run[n]), n == 4)
         assert (report.version, report.kind, report.changed, report.anchor_bytes > 0) == expected
@@ -115,7 +121,7 @@ def trainer(url, options):
         jr.encode_delta(weights[0], weights[1])
 
     with pytest.raises(jr.RefitError, match="Give every process the same bucket"):
-        jr.Publisher(MemoryStore()).publish(weights[0])
+        jr.Publisher(MemoryStore()).publish(weights[0], metadata=STEP)
     group = pub._group  # The coordinator holds the last call's messages alone.
     calls = {key.split("/")[3] for key, _ in group._client.key_value_dir_get(group._root)}
     assert calls == {str(group._call)}
@@ -124,7 +130,7 @@ def trainer(url, options):
     a_late_process(f"{url}-late", options, weights)
     pub = jr.Publisher(f"{url}-compact", codec="compact", storage_options=options)
     for state in trained_states():
-        pub.publish(each_its_own_way(state, mesh, [P("x")] * 3 + [P("y", "x"), P()]))
+        pub.publish(each_its_own_way(state, mesh, [P("x")] * 3 + [P("y", "x"), P()]), metadata=STEP)
     return {"uploads": uploads, "digest": jr.digest(weights[-1]), "wire": reports[1].wire_bytes}
 
 
@@ -144,7 +150,7 @@ def exports(url, options, mesh):
         array = jax.make_array_from_callback(
             w.shape, NamedSharding(mesh, spec), w.copy().__getitem__
         )
-        assert pub.publish(array).kind == kind
+        assert pub.publish(array, metadata=STEP).kind == kind
         expected = (w + w.sum(axis=0)).astype(jnp.bfloat16)
         alone = jr.Subscriber(url, storage_options=options)
         assert_same_bits(alone.pull(np.zeros_like(expected)), expected)
@@ -152,16 +158,16 @@ def exports(url, options, mesh):
 
 def a_late_process(url, options, weights):
     pub = jr.Publisher(url, storage_options=options, peer_timeout=120)
-    pub.publish(weights[0])
+    pub.publish(weights[0], metadata=STEP)
     group, done = pub._group, Store(url, options)
     group._timeout = 0.1
     while jax.process_index() == 1 and done.read("gave-up") is None:
         time.sleep(0.2)
     with pytest.raises(PeerError, match="Process 1 did not reach"):
-        pub.publish(weights[1])
+        pub.publish(weights[1], metadata=STEP)
     done.create("gave-up", [b"x"])
     group._timeout = 120
-    assert pub.publish(weights[1]).version == 1
+    assert pub.publish(weights[1], metadata=STEP).version == 1
 
     pub.anchor()
     group._timeout = 0.1  # The first process is late for the only step of a second one.
@@ -187,7 +193,7 @@ def server(url, options):
         assert_same_bits(held, run[version])
         assert [x.sharding for x in held["w"] + held["norms"]] == shardings
         assert not version or all(x.is_deleted() for x in given["w"])
-        assert sub.metadata == ({"step": 1, "rank": 0} if version == 1 else {})
+        assert sub.metadata == ({"step": 1, "rank": 0} if version == 1 else STEP)
 
     with only_in(2, failing("parts", method="read_range")), pytest.raises(StoreError):
         sub.pull(held, donate=True)
@@ -277,7 +283,10 @@ def both(folder):
         url, mesh = f"{folder}/{turn}", meshes[(turn + is_trainer) % 2]
         if is_trainer:
             with jr.Publisher(url, baseline=baseline, codec=["compact", "fast"][turn % 2]) as pub:
-                futures = [pub.publish_async(put(state, mesh, turn)) for state in run + run[:1]]
+                futures = [
+                    pub.publish_async(put(state, mesh, turn), metadata=STEP)
+                    for state in run + run[:1]
+                ]
             changed = [future.result().changed for future in futures[1:]]
             assert changed == list(map(count_changed, run, run[1:] + run[:1]))
             continue

@@ -8,6 +8,7 @@ are ordinary strings.
 
 import collections
 import functools
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,9 +20,12 @@ from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.arrays.weights import to_path
 from jaxrefit.core.errors import MismatchError
 from jaxrefit.core.paths import Path, format_path
+from jaxrefit.core.schema import Schema
 from jaxrefit.infra.lora import qwix
 from jaxrefit.infra.lora.adapter import SCALE_KEY, Adapter
 from jaxrefit.infra.surgery import sites
+
+logger = logging.getLogger(__name__)
 
 _USUAL = "*"
 _SCALE_OF_KEY: dict[int, float] = {}  # By the id of a key.
@@ -58,16 +62,44 @@ def lora_scales(weights: PyTree) -> dict[str, float]:
     return {_USUAL: usual} | {path: x for path, x in scales.items() if x != usual}
 
 
-def check_lora_scales(published: Mapping[str, float] | None, weights: PyTree) -> None:
-    """Refuses a server's ``weights`` if their adapters have other scales than the trainer's."""
-    if not published:
-        return
-    for path, found in scales_by_path(weights):
-        expected = published.get(path, published.get(_USUAL, found))
-        if not math.isclose(expected, found, rel_tol=1e-9):
-            raise MismatchError(
-                f"{path}: expected an adapter with the trainer's scale, {expected:g}, found "
-                f"{found:g}. Give the server the trainer's lora_alpha and use_rslora."
+@functools.lru_cache(maxsize=8)  # Every publish and pull asks about the same leaves.
+def holds_adapters(schema: Schema) -> bool:
+    return any("lora_b" in key for leaf in schema.leaves for key in leaf.paths[0])
+
+
+class ScaleCheck:
+    """Compares a server's scales with a trainer's. It logs once if a side does not know its own."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def compare(self, published: Mapping[str, float], weights: PyTree, schema: Schema) -> None:
+        """Refuses a server's ``weights`` if their adapters have other scales than the trainer's.
+
+        ``schema`` has the leaves that are sent.
+        """
+        if not (published or holds_adapters(schema)):
+            return
+        own = dict(scales_by_path(weights))
+        if own and not published:
+            self.warn("The trainer's adapters")
+        if not own and published and holds_adapters(schema):
+            self.warn("The server's adapters")
+        for path, found in own.items():
+            expected = published.get(path, published.get(_USUAL, found))
+            if not math.isclose(expected, found, rel_tol=1e-9):
+                raise MismatchError(
+                    f"{path}: expected an adapter with the trainer's scale, {expected:g}, found "
+                    f"{found:g}. Give the server the trainer's lora_alpha and use_rslora."
+                )
+
+    def warn(self, whose: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s carry no scale, so nothing checks that both sides have the same lora_alpha. "
+                "To have it checked, pass the model, or nnx.state(model, nnx.LoRAParam).",
+                whose,
             )
 
 
