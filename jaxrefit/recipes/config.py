@@ -15,7 +15,7 @@ import jaxrefit as jr
 from .architecture import DecoderConfig, read_architecture
 from .hub import model_directory
 
-BUILT_IN_REWARDS = ("exact", "numeric")
+BUILT_IN_REWARDS = ("exact", "numeric", "math")
 _PROJECTIONS = "_proj$"  # Attention, MLPs and experts, but neither a router nor the head.
 _MOST_SIMULATED_DEVICES = 1024  # Each has threads of its own.
 _DTYPE_ALIASES = {
@@ -68,7 +68,8 @@ def _reward(text: str) -> str:
     source, _, function = text.strip().rpartition(":")
     if not (source and function.isidentifier()):
         raise ValueError(
-            f"expected 'exact', 'numeric', 'file.py:function' or 'module:function', found {text!r}"
+            "expected 'exact', 'numeric', 'math', 'file.py:function' or 'module:function', "
+            f"found {text!r}"
         )
     return f"{_expand_home(_no_nul(source))}:{function}"
 

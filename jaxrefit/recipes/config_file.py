@@ -1,6 +1,7 @@
 """Reads a run's YAML file, and the `key=value` overrides that follow it on the command line."""
 
 import difflib
+import glob
 import os
 import re
 import reprlib
@@ -15,6 +16,7 @@ import jaxrefit as jr
 
 from . import find_config
 from .config import RunConfig, config_keys
+from .data import data_files
 
 Key = tuple[str, ...]
 
@@ -77,10 +79,20 @@ def _with_inputs_found(config: RunConfig, places: dict[Key, str], beside: Path) 
     """Looks for each input file in the working directory, and then beside the config."""
 
     def found(key: Key, path: str) -> str:
-        candidates = dict.fromkeys(Path(base, path).absolute() for base in (".", beside))
-        for candidate in filter(os.path.isfile, candidates):
-            return str(candidate.resolve())
-        problem = f"expected a file, found none at {' or '.join(map(str, candidates))}"
+        is_data = key[-1] == "file"
+        bases = [Path.cwd(), beside.absolute()]
+        for base in bases:
+            if os.path.isfile(base / path):  # noqa: PTH113 - Path.is_file raises for a long name.
+                return str((base / path).resolve())
+            pattern = Path(glob.escape(str(base)), path)
+            if is_data and data_files(pattern):
+                return str(pattern)
+        candidates = dict.fromkeys(str(base / path) for base in bases)
+        problem = f"expected a file, found none at {' or '.join(candidates)}"
+        if is_data and any(map(os.path.isdir, candidates)):
+            # Its files may be of several splits, so reading them all could train on the test set.
+            example = Path(path, "train-*.parquet")
+            problem = f"expected a file, found a directory. Name its shards, as in {example}"
         raise jr.RefitError(f"{_place_of(key, places)}: {'.'.join(key)}: {problem}")
 
     settings = config.model_dump()

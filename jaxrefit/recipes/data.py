@@ -1,13 +1,17 @@
-"""Reads prompts and answers from a JSON Lines or CSV file. Every error names its line."""
+"""Reads prompts and answers from Parquet, JSON or CSV files. Every error names its line or row."""
 
 import csv
+import glob
 import io
 import itertools
 import json
 import logging
+import os
 import re
 import statistics
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +19,7 @@ import pydantic
 
 import jaxrefit as jr
 
+from . import parquet
 from .hub import read_file
 
 logger = logging.getLogger(__name__)
@@ -22,6 +27,7 @@ logger = logging.getLogger(__name__)
 _MAX_BYTES = 2**30
 _CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_PARQUET_SUFFIXES = (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _INVISIBLE = {"\xa0": "a no-break space", "\u200b": "a zero-width space", "\0": "a NUL character"}
@@ -33,7 +39,7 @@ Record = tuple[str, list[tuple[str, Any]]]  # A row's place, and each column's n
 
 
 class Row(NamedTuple):
-    where: str  # The file and the line, for messages.
+    where: str  # The file and the line or row, for messages.
     prompt: str | Messages
     answer: Any  # Text, or a JSON list or object. It is None if the row has no answer.
     columns: dict[str, Any]
@@ -45,25 +51,74 @@ class _Message(pydantic.BaseModel, strict=True):
     content: str
 
 
-def read_rows(file: Path, prompt_column: str, answer_column: str, needs_answer: bool) -> list[Row]:
-    """Reads every row. Columns are found by name, in any letter case."""
-    suffix = file.suffix.lower()
-    if suffix not in _CSV_SUFFIXES + _JSON_SUFFIXES:
-        raise jr.RefitError(
-            f"{file}: expected a name that ends in one of "
-            f"{', '.join(_JSON_SUFFIXES + _CSV_SUFFIXES)}. Save the data as JSON Lines or CSV."
-        )
-    text = _without_code_fence(_read_text(file))
+def data_files(pattern: str | Path) -> list[Path]:
+    """The file of this name if there is one, or else the files that match it, in order."""
+    if os.path.isfile(pattern):  # noqa: PTH113 - Path.is_file raises for a name that is too long.
+        return [Path(pattern)]
+    matches = sorted(glob.glob(str(pattern)))  # noqa: PTH207 - Path.glob takes no absolute pattern.
+    return [Path(match) for match in matches if Path(match).is_file()]
+
+
+def read_rows(
+    pattern: str | Path, prompt_column: str, answer_column: str, needs_answer: bool
+) -> list[Row]:
+    """Reads every row of a file, or of a set of shards. Columns are found in any letter case."""
+    files = data_files(pattern)
+    _check_size(pattern, files)
+    rows = []
+    for file in files:
+        rows += _read_file(file, prompt_column, answer_column, needs_answer)
+    if not rows:
+        raise jr.RefitError(f"{pattern}: expected at least one row with a prompt, found none.")
+    _warn_of_invisible_characters(rows)
+    return rows
+
+
+def column_names(columns: dict[str, Any]) -> list[str]:
+    """The names that reach each value, with dots for the nested ones."""
+    names = []
+    for name, value in columns.items():
+        if isinstance(value, dict) and value:
+            names += [f"{name}.{inner}" for inner in column_names(value)]
+        else:
+            names.append(name)
+    return names
+
+
+def _check_size(pattern: str | Path, files: list[Path]) -> None:
+    size = 0
+    for file in files:
+        if file.suffix.lower() in _PARQUET_SUFFIXES:
+            size += parquet.decoded_size(file, _MAX_BYTES - size)
+        else:
+            size += file.stat().st_size
+        if size > _MAX_BYTES:
+            raise jr.RefitError(
+                f"{pattern}: expected at most {_MAX_BYTES:,} bytes of data, once decompressed, "
+                f"found {size:,} or more. Give fewer shards, or save fewer rows or columns."
+            )
+
+
+def _read_file(file: Path, prompt_column: str, answer_column: str, needs_answer: bool) -> list[Row]:
     needed = {"task.prompt_column": prompt_column}
     if needs_answer:
         needed["task.answer_column"] = answer_column
+    suffix = file.suffix.lower()
     delimiter = None
-    if suffix in _CSV_SUFFIXES:
-        lines = io.StringIO(text).readlines()
+    if suffix in _PARQUET_SUFFIXES:
+        records = _parquet_records(file)
+    elif suffix in _JSON_SUFFIXES:
+        records = _json_records(file, _without_code_fence(_read_text(file)))
+    elif suffix in _CSV_SUFFIXES:
+        lines = io.StringIO(_without_code_fence(_read_text(file))).readlines()
         first, delimiter = _find_header(file, lines, needed)
         records = _csv_records(file, lines, first, delimiter, needed.values())
     else:
-        records = _json_records(file, text)
+        suffixes = ", ".join(_PARQUET_SUFFIXES + _JSON_SUFFIXES + _CSV_SUFFIXES)
+        raise jr.RefitError(
+            f"{file}: expected a name that ends in one of {suffixes}. Save the data as Parquet, "
+            "JSON Lines or CSV."
+        )
 
     rows = []
     for where, pairs in records:
@@ -72,21 +127,21 @@ def read_rows(file: Path, prompt_column: str, answer_column: str, needs_answer: 
                 filled = {name: value for name, value in pairs if value not in (None, "")}
                 raise jr.RefitError(
                     f"{where}: expected a value under {column!r}, found only "
-                    f"{filled!r:.300}. Fill it in, remove the row, or change {key}."
+                    f"{filled!r:.300}. Fill it in, remove the row, or set {key} to one of "
+                    f"{column_names(filled)!r:.500}."
                 )
         prompt = _prompt(where, _value(where, pairs, prompt_column))
         answer = _value(where, pairs, answer_column)
-        if isinstance(answer, int | float):  # As text, so that both formats give the same answer.
+        if isinstance(answer, int | float):  # As text, so that all formats give the same answer.
             answer = json.dumps(answer)
+        elif isinstance(answer, Decimal):
+            answer = f"{answer:f}"
         rows.append(Row(where, prompt, answer, dict(pairs), decimal_comma=delimiter == ";"))
-    if not rows:
-        raise jr.RefitError(f"{file}: expected at least one row with a prompt, found none.")
-    if delimiter is not None and _TOTAL.fullmatch(_text_of(rows[-1].prompt)):
+    if rows and delimiter is not None and _TOTAL.fullmatch(_text_of(rows[-1].prompt)):
         raise jr.RefitError(
             f"{rows[-1].where}: expected a prompt, found {rows[-1].prompt!r}, which looks like a "
             "spreadsheet's row of totals. Remove the row, or move it up if it is a prompt."
         )
-    _warn_of_invisible_characters(rows)
     return rows
 
 
@@ -131,38 +186,56 @@ def _normalized(name: str) -> str:
 
 
 def _value(where: str, pairs: Sequence[tuple[str, Any]], column: str) -> Any:
-    """The value in a column, or None if it is absent or blank."""
+    """The value in a column, or None if it is absent or blank.
+
+    Dots reach into nested columns, unless a column has the whole name, as in a flattened table.
+    """
     values = [value for name, value in pairs if name == column]
     values = values or [value for name, value in pairs if _normalized(name) == _normalized(column)]
     if len(values) > 1:
         raise jr.RefitError(
             f"{where}: expected one column named {column!r}, found {len(values)}. Rename one."
         )
+    if not values and "." in column:
+        outer, _, inner = column.rpartition(".")
+        parent = _value(where, pairs, outer)
+        return _value(where, list(parent.items()), inner) if isinstance(parent, dict) else None
     value = values[0] if values else None
     return None if isinstance(value, str) and not value.strip() else value
 
 
 def _prompt(where: str, value: Any) -> str | Messages:
-    if re.search(r"[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+    if re.search(r"[\ud800-\udfff]", json.dumps(value, ensure_ascii=False, default=repr)):
         raise jr.RefitError(f"{where}: expected whole characters, found half of a surrogate pair.")
     if isinstance(value, str) and not _MESSAGES_IN_A_CELL.match(value):
         return value
     try:
         messages = json.loads(value) if isinstance(value, str) else value
-        roles = [_Message.model_validate(message).role for message in messages]
+        turns = [_turn(message) for message in messages]
     except (ValueError, TypeError, RecursionError):
-        roles = []
-    if not roles:
+        turns = []
+    if not turns:
         raise jr.RefitError(
             f"{where}: expected a prompt that is text, or a JSON list of messages such as "
             f'[{{"role": "user", "content": "Hello"}}], found {value!r:.200}.'
         )
-    if roles[-1] == "assistant":
+    if turns[-1]["role"] == "assistant":
         raise jr.RefitError(
             f"{where}: expected messages that the model is to reply to, found that the last one is "
             "the assistant's. Move it to the answer column."
         )
-    return messages
+    return turns
+
+
+def _turn(message: Any) -> dict[str, Any]:
+    """A message as chat templates expect it. They would drop or misprint the role "User"."""
+    role = unicodedata.normalize("NFKC", _Message.model_validate(message).role)
+    role = role.casefold().strip(" .:")
+    # A table gives every message the keys that any has, and templates test whether a key is there.
+    turn = {key: value for key, value in message.items() if value is not None}
+    if role in ("system", "user", "assistant"):
+        turn["role"] = role
+    return turn
 
 
 def _find_header(file: Path, lines: list[str], needed: dict[str, str]) -> tuple[int, str]:
@@ -228,6 +301,11 @@ def _csv_rows(
 
 def _without_empty_end(cells: list[str]) -> list[str]:
     return cells[: max(index for index, cell in enumerate(cells) if cell) + 1]
+
+
+def _parquet_records(file: Path) -> Iterator[Record]:
+    for number, pairs in enumerate(parquet.read_records(file), 1):
+        yield f"{file}: row {number}", pairs
 
 
 def _json_records(file: Path, text: str) -> Iterator[Record]:

@@ -1,40 +1,23 @@
-"""The problems that a run trains on and is evaluated on, and the rewards of their completions."""
+"""The problems that a run trains on and is evaluated on."""
 
 import contextlib
 import functools
-import importlib
-import importlib.util
-import inspect
 import logging
-import math
-import re
-import sys
-import traceback
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from decimal import Decimal
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 import jaxrefit as jr
 
 from .config import RunConfig
-from .data import Row, read_rows
+from .data import Row, column_names, read_rows
 from .hub import ChatTemplate, Tokenizer, model_directory
+from .rewards import Reward, numeric_match
 
 logger = logging.getLogger(__name__)
 
-_REWARD_PARAMETERS = ("completion", "answer", "prompt", "row")
-_NUMBER = re.compile(
-    r"""(?:(?<![\w)])-)?                         # A sign, but not the minus of "5-3".
-    (?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?            # 1234, 1,234 or 1234.5
-    |(?<![\w.])\.\d+)                            # .5
-    (?:[eE][-+]?\d{1,3})?""",
-    re.VERBOSE,
-)
 _MOST_DRAWS = 10_000  # Draws in a row that may fail to give a problem that is not held out.
 
 
@@ -103,13 +86,12 @@ class FileTask:
 
     def _read(self, file: str) -> list[Problem]:
         task = self._config.task
-        rows = read_rows(
-            Path(file), task.prompt_column, task.answer_column, self._reward.needs_answer
-        )
+        rows = read_rows(file, task.prompt_column, task.answer_column, self._reward.needs_answer)
         if task.answer_column != "answer" and all(row.answer is None for row in rows):
             raise jr.RefitError(
                 f"{file}: expected answers under {task.answer_column!r}, found none. The columns "
-                f"are {list(rows[0].columns)!r:.300}. Change task.answer_column, or remove it."
+                f"are {column_names(rows[0].columns)!r:.500}. Change task.answer_column, or "
+                "remove it."
             )
         problems = []
         for row in rows:
@@ -151,137 +133,6 @@ def _at(row: Row) -> Iterator[None]:
         yield
     except jr.RefitError as error:
         raise jr.RefitError(f"{row.where}: {error}") from error
-
-
-class Reward:
-    """The function that `task.reward` names. It gets the arguments that its signature asks for."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        built_in = {"exact": exact_match, "numeric": numeric_match}
-        self._function: Callable[..., Any] = built_in.get(name) or _import_function(name)
-        parameters = inspect.signature(self._function).parameters
-        takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
-        self._arguments = [x for x in _REWARD_PARAMETERS if takes_all or x in parameters]
-        try:
-            inspect.signature(self._function).bind(
-                **dict.fromkeys(["completion", *self._arguments])
-            )
-        except TypeError:
-            raise jr.RefitError(
-                f"task.reward: expected a function whose parameters are completion and any of "
-                f"answer, prompt and row, found {name}({', '.join(parameters)})."
-            ) from None
-        self.needs_answer = (
-            "answer" in parameters and parameters["answer"].default is inspect.Parameter.empty
-        )
-
-    def prepared(self, row: Row) -> Row:
-        """The row to score against. It refuses an answer that a built-in reward cannot match."""
-        if self._function in (exact_match, numeric_match) and not isinstance(row.answer, str):
-            raise jr.RefitError(
-                f"expected an answer that is text or a number, found {row.answer!r:.200}. "
-                "Your own reward function can take any answer."
-            )
-        return row._replace(answer=_answer_number(row)) if self._function is numeric_match else row
-
-    def __call__(self, row: Row, completion: str) -> float:
-        given = dict(
-            zip(_REWARD_PARAMETERS, (completion, row.answer, row.prompt, row.columns), strict=True)
-        )
-        try:
-            value = self._function(**{name: given[name] for name in self._arguments})
-        except (Exception, SystemExit) as error:
-            problem = f"raised {_describe_exception(error)}"
-        else:
-            number = value.item() if getattr(value, "shape", None) == () else value
-            if isinstance(number, int | float) and math.isfinite(number):
-                return float(number)
-            problem = f"returned {value!r:.100}, and a reward must be a finite number"
-        raise jr.RefitError(
-            f"the reward {self._name} {problem}.\n"
-            f"  prompt: {row.prompt!r:.500}\n  completion: {completion!r:.500}"
-        )
-
-
-def exact_match(completion: str, answer: str) -> float:
-    """1 if the two are the same text, apart from white space at their ends."""
-    return float(completion.replace("\xa0", " ").strip() == answer.replace("\xa0", " ").strip())
-
-
-def numeric_match(completion: str, answer: str) -> float:
-    """1 if the last number in the completion has the answer's value.
-
-    >>> numeric_match("12 boxes of 100 cost $1,200.00.", "1200"), numeric_match("5-3", "-3")
-    (1.0, 0.0)
-    """
-    return float(_last_number(completion) == _last_number(answer))
-
-
-def _last_number(text: str) -> Decimal | None:
-    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-").replace("$", ""))
-    return Decimal(numbers[-1].replace(",", "")) if numbers else None
-
-
-def _answer_number(row: Row) -> str:
-    """The answer as a plain number. In GSM8K's files, it follows the worked solution and `####`."""
-    text = unicodedata.normalize("NFKC", row.answer.rpartition("####")[2])
-    text = text.replace("\N{MINUS SIGN}", "-").replace("$", "").strip().removeprefix("+")
-    text = re.sub(r"(?<=\d) (?=\d{3}\b)", "", text)  # Spaces between thousands.
-    if row.decimal_comma and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
-        raise jr.RefitError(
-            f"expected a number that can be read only one way, found {text!r}. In a file with "
-            "semicolons its mark may stand for thousands or for decimals. Remove a thousands "
-            "separator, or add a zero to the decimals."
-        )
-    if row.decimal_comma and re.fullmatch(r"-?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?", text):
-        text = text.replace(".", "").replace(",", ".")
-    if not _NUMBER.fullmatch(text):
-        raise jr.RefitError(
-            f"expected a number such as -1234.5 as the answer, found {row.answer!r:.200}. "
-            "Write it in that form, or change task.reward."
-        )
-    return text
-
-
-def _import_function(name: str) -> Callable[..., Any]:
-    source, _, attribute = name.rpartition(":")
-    is_file = source.endswith(".py")
-    # The user's code may import the modules beside it.
-    sys.path.append(str(Path(source).absolute().parent if is_file else Path.cwd()))
-    try:
-        module = _import_file(source) if is_file else importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise jr.RefitError(
-            f"task.reward: importing {source} raised {_describe_exception(error)}."
-        ) from error
-    function = getattr(module, attribute, None)
-    if not callable(function):
-        found = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        raise jr.RefitError(
-            f"task.reward: expected a function named {attribute!r} in {source}, found {found}."
-        )
-    return function
-
-
-def _import_file(path: str) -> ModuleType:
-    """Imports a file under its own name if that is free, so that other processes can find it."""
-    name = Path(path).stem
-    found = importlib.util.find_spec(name) if name.isidentifier() else None
-    is_free = found is not None and found.origin == str(Path(path).absolute())
-    spec = importlib.util.spec_from_file_location(name if is_free else "_jaxrefit_reward", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _describe_exception(error: BaseException) -> str:
-    """The exception, with the outermost line of the user's code that it came through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [x for x in frames if x.filename != __file__ and "importlib" not in x.filename]
-    place = f" (at {theirs[0].filename}:{theirs[0].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {error}{place}"
 
 
 class Generator(Protocol):

@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 import jaxrefit as jr
 
 from .config import RunConfig, config_keys
+from .data import data_files
 from .grpo import Learner, group_advantages, route_gap, score
 from .models import as_served, export_of, fingerprint, make_mesh, trainer_base, with_adapters
 from .sampler import Samples
@@ -256,14 +257,14 @@ def _settings_of(config: RunConfig) -> dict[str, Any]:
     """The config by dotted key. Inputs count by their content, since paths differ by machine."""
     settings = dict(_flattened(config.model_dump(mode="json", exclude={"model": {"name"}})))
     for key in settings.keys() & {"task.file", "evaluation.file"}:
-        settings[key] = _sha256(settings[key])
+        settings[key] = " ".join(_sha256(file) for file in data_files(settings[key]))
     source, _, function = config.task.reward.rpartition(":")
     if source.endswith(".py"):
         settings["task.reward"] = f"{_sha256(source)}:{function}"
     return settings
 
 
-def _sha256(path: str) -> str:
+def _sha256(path: str | Path) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

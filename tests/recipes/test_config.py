@@ -104,7 +104,7 @@ def test_values_as_people_type_them(tmp_path, monkeypatch):
             "belongs to a task with a 'file'",
         ),
         (FILE + "  prompt: question", "Did you mean prompt_column?"),
-        (FILE + "  reward: reward.py", "task.reward: expected 'exact', 'numeric', 'file.py:func"),
+        (FILE + "  reward: reward.py", "task.reward: expected 'exact', 'numeric', 'math', 'file"),
         (FILE + "  chat_template: no\n  system: Hi", "'system' needs the chat template"),
         (FILE, ":5: task.file: expected a file, found none at "),
         (FILE.replace("a.csv", "s3://a/b.csv"), "task.file: expected a path on a local or mounted"),

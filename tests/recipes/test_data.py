@@ -61,6 +61,7 @@ def test_messages_are_read_from_json_and_from_a_cell(tmp_path):
     cell = MESSAGES.replace('"', '""')
     for name, content in {
         "a.jsonl": f'{{"prompt": {MESSAGES}}}',
+        "b.jsonl": f'{{"prompt": {MESSAGES.replace("user", " User")}}}',
         "a.csv": f'prompt\n"{cell}"',
     }.items():
         (row,) = read(tmp_path, name, content, needs_answer=False)
@@ -103,7 +104,7 @@ def test_a_row_keeps_its_other_columns_and_a_line_separator(tmp_path):
             ":1: .*the last one is the assistant's",
         ),
         ("a.json", "[" * 100_000, ":1: expected one JSON object on each line"),
-        ("a.xlsx", "PK", "Save the data as JSON Lines or CSV"),
+        ("a.xlsx", "PK", "Save the data as Parquet, JSON Lines or CSV"),
     ],
     ids=lambda value: value[-25:],
 )

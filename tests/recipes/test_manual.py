@@ -12,7 +12,7 @@ from jaxrefit.recipes import shipped_configs
 from jaxrefit.recipes.config import RunConfig, config_keys
 from jaxrefit.recipes.config_file import load_config
 from jaxrefit.recipes.data import read_rows
-from jaxrefit.recipes.tasks import Reward
+from jaxrefit.recipes.rewards import Reward
 
 DOCS = Path(__file__).parents[2] / "docs"
 GUIDE, PAGE = ((DOCS / name).read_text("utf-8") for name in ("recipe.md", "config.md"))

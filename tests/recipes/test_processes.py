@@ -93,7 +93,7 @@ def score(completion):
 def test_a_reward_function_can_start_processes(busy, tmp_path):
     (tmp_path / "graders.py").write_text(REWARD_WITH_PROCESSES)
     name = f"{tmp_path}/graders.py:score"
-    imports = "from jaxrefit.recipes.tasks import Reward, Row"
+    imports = "from jaxrefit.recipes.rewards import Reward, Row"
     run = busy(f"{imports}; Reward({name!r})(Row('a.csv:2', 'Hi', None, {{}}), 'Hello')")
     run.read_until("spawn gave")
     assert "fork gave 7\nspawn gave 7\n" in run.output

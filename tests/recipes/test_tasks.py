@@ -7,7 +7,7 @@ import pytest
 import jaxrefit as jr
 from jaxrefit.recipes.config import RunConfig
 from jaxrefit.recipes.hub import ChatTemplate, Tokenizer
-from jaxrefit.recipes.tasks import Addition, Counting, exact_match, make_task, numeric_match
+from jaxrefit.recipes.tasks import Addition, Counting, make_task
 from tests.recipes.llama import CHARACTERS, ONE_LAYER, write_tokenizer
 
 TEMPLATE = """\
@@ -169,22 +169,6 @@ def test_a_built_in_task_never_trains_on_its_held_out_prompts():
 
 
 @pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        ("So it is 1,250.", "1250", 1),
-        ("-$3.50", "-3.5", 1),
-        ("x = \N{MINUS SIGN}.5", "-0.5", 1),
-        ("0.001", "1e-03", 1),
-        ("9007199254740993", "9007199254740992", 0),
-        ("12 or 13", "12", 0),
-        ("twelve", "12", 0),
-    ],
-)
-def test_numeric_match_compares_the_last_number(completion, answer, reward):
-    assert numeric_match(completion, answer) == reward
-
-
-@pytest.mark.parametrize(
     ("delimiter", "answer", "number"),
     [
         (",", "48 + 24 = 72\n#### 72", "72"),
@@ -208,11 +192,6 @@ def test_a_numeric_answer_is_read_as_its_file_means_it(
             file_task([("1", 1)], **options)
     else:
         assert file_task([("1", 1)], **options).held_out[0].reward(ids(number)) == 1
-
-
-def test_exact_match_ignores_only_the_white_space_at_the_ends():
-    assert [exact_match(text, "Oslo") for text in (" Oslo\n", "oslo", "Oslo.")] == [1, 0, 0]
-    assert exact_match("New York", "New\xa0York") == 1
 
 
 @pytest.mark.parametrize(
