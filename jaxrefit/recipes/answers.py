@@ -7,7 +7,7 @@ from fractions import Fraction
 _BOX = re.compile(r"\\(?:boxed|fbox)\b\s*")
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _SCALE = "|".join(_SCALES)
-_LENGTH_UNIT = r"[cmk]?m|in|ft|yd|mi|s|units?|inch(?:es)?|feet|yards?|miles?|\w*met(?:er|re)s?"
+_LENGTH_UNIT = r"[cmk]?m|in|ft|yd|mi|s|units?|inch(?:es)?|feet|yards?|miles?|[a-z]*met(?:er|re)s?"
 
 # These turn LaTeX and Markdown into plain text. They apply in this order.
 _REWRITES = [
@@ -20,12 +20,12 @@ _REWRITES = [
     (r"\\!|\\left\b|\\right\b|\\[()\[\]]|\\?[$€£¥₹]", ""),
     (r"\\%", "%"),
     (r"\^\s*\{?\\circ\}?", "°"),
-    (r"(?<![\d*])\*{2,3}|\*{2,3}(?![\d*])", ""),  # Bold, but not the power in 2**3.
+    (r"(?<![\d*])\*{2,3}|\*{2,3}(?![\d*])|__", ""),  # Bold, but not the power in 2**3.
     (r"[^\S\n]+", " "),
     (rf"(?<![a-z])({_LENGTH_UNIT}) ?(?:\^\{{?[23]\}}?|[²³])", r"\1"),  # 12 cm^2 is 12.
     (r"(?<=\d) ?(?:\\times|\\cdot|[x*\xd7·]) ?10 ?\^ ?(?:\{([-+]?\d+)\}|([-+]?\d+))", r"e\1\2"),
     (r"(?<=\d) ?(\\[dt]?frac)", r" \1"),
-    (r"\\[dt]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?([\d.,]+) ?\}|(\d))", r"\1\2/\3\4"),
+    (r"\\[dt]?frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?([\d.,]+) ?\}|(\d))(?!\d)", r"\1\2/\3\4"),
     (r"(?i:\bnegative) (?=\.?\d)", "-"),
     (r"(^|=) ?- (?=\.?\d)", r"\1 -"),
 ]

@@ -30,7 +30,12 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
-_INVISIBLE = {"\xa0": "a no-break space", "\u200b": "a zero-width space", "\0": "a NUL character"}
+_INVISIBLE = {
+    "\xa0": "a no-break space",
+    "\u200b": "a zero-width space",
+    "\0": "a NUL character",
+    "[a-zA-Z][\u0300-\u036f]": "an accent that is stored apart from its letter",
+}
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|average):?", re.IGNORECASE)
 _MESSAGES_IN_A_CELL = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
 
@@ -148,8 +153,9 @@ def _read_file(file: Path, prompt_column: str, answer_column: str, needs_answer:
 def _warn_of_invisible_characters(rows: list[Row]) -> None:
     """They come from pasting, and change a prompt's tokens. They may be meant, so they stay."""
     texts = [_text_of(row.prompt) for row in rows]
-    for character, name in _INVISIBLE.items():
-        places = [row.where for row, text in zip(rows, texts, strict=True) if character in text]
+    for pattern, name in _INVISIBLE.items():
+        search = re.compile(pattern).search
+        places = [row.where for row, text in zip(rows, texts, strict=True) if search(text)]
         if places:
             logger.warning(
                 "%s: the prompt has %s, which the model will see (prompts with one: %d).",

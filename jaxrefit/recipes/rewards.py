@@ -84,7 +84,11 @@ class Reward:
 
 def exact_match(completion: str, answer: str) -> float:
     """1 if the two are the same text, apart from white space at their ends."""
-    return float(completion.replace("\xa0", " ").strip() == answer.replace("\xa0", " ").strip())
+    return float(_as_it_looks(completion) == _as_it_looks(answer))
+
+
+def _as_it_looks(text: str) -> str:
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def numeric_match(completion: str, answer: str) -> float:

@@ -117,7 +117,8 @@ def test_a_file_that_is_wrong_or_ambiguous_is_refused_with_its_line(
 
 
 def test_a_no_break_space_in_a_prompt_stays_and_is_reported(tmp_path, caplog):
-    rows = read(tmp_path, "a.csv", "prompt,answer\na b,1\na\xa0b,2\n")
+    rows = read(tmp_path, "a.csv", "prompt,answer\na b,1\na\xa0b,2\ne\u0301,3\n")
+    assert "a.csv:4: the prompt has an accent" in caplog.text
     assert rows[1].prompt == "a\xa0b" and "a.csv:3: the prompt has a no-break space" in caplog.text
 
 

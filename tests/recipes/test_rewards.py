@@ -71,6 +71,7 @@ NOT_ONE_NUMBER = [
     *[r"\sqrt{4}", r"\sqrt[3]{8}", r"3\pi", r"\frac{\pi}{2}", r"\frac{2}{x}", r"2\frac{1}{2}"],
     *[r"2 \times 3", r"\pm 3", r"0.\overline{3}", r"\log 2", r"x \le 3", r"\frac{x + 1}{2}"],
     *[r"\boxed{3, 4}", r"\boxed{x=3 \text{ or } x=4}", r"\boxed{5!}", r"5 \boxed{}", r"\boxed{95"],
+    r"\frac{3}{4}2",
 ]
 
 
@@ -143,3 +144,4 @@ def test_an_answer_that_nothing_could_match_is_refused(name, answer, message):
 def test_exact_ignores_only_the_white_space_at_the_ends():
     assert [score("exact", text, "Oslo") for text in (" Oslo\n", "oslo", "Oslo.")] == [1, 0, 0]
     assert score("exact", "New York", "New\xa0York") == 1
+    assert score("exact", "Bogot\xe1", "Bogota\u0301") == 1
