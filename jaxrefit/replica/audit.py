@@ -58,14 +58,22 @@ class _Replay:
             parts = self._history.chain.whole_parts(manifest)
             if parts is not None:
                 replica = self._replica or Replica(HostShards.alone(manifest.schema))
-                self._apply(replica, manifest, parts, anchor=True)
-                self._replica = replica
-                self.anchors += 1
+                self._take_anchor(replica, manifest, parts)
         if self._replica is not None:
             self.reached.append(version)
         elif len(self.problems) == known:
             self._cut_off(version)
         self._previous = manifest
+
+    def _take_anchor(self, replica: Replica[HostShards], manifest: Manifest, parts: Parts) -> None:
+        try:
+            self._apply(replica, manifest, parts, anchor=True)
+        except CorruptError:
+            if self._history.chain.whole_parts(manifest) is None:  # It was just thinned out.
+                return
+            raise
+        self._replica = replica
+        self.anchors += 1
 
     def _follows(self, manifest: Manifest) -> bool:
         """Whether the previous manifest is at hand. If it is not the parent, that is damage."""

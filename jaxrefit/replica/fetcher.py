@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -13,8 +13,9 @@ from jaxrefit.core.errors import RefitError
 from jaxrefit.core.group import Codec, Group, deserialize_error
 from jaxrefit.store.chain import Chain, FetchPlan, FetchStep, Planner
 from jaxrefit.store.parts import Download, Needs
-from jaxrefit.store.records import Manifest
+from jaxrefit.store.records import Manifest, Part
 from jaxrefit.store.relay import Relay
+from jaxrefit.store.watching import Watcher
 from jaxrefit.wire.tiles import Tile
 
 logger = logging.getLogger(__name__)
@@ -36,8 +37,8 @@ class Fetcher:
         self._chain, self._relay = chain, relay
         self._download: Download | None = None
         self.run: str | None = None
-        self._is_lean = True  # Whether the last plan used all that is downloaded.
-        self._wants_head = self._is_relayed = False  # These describe the last target.
+        self._may_drop = False  # Whether what is downloaded was for an earlier prefetch.
+        self._wants_head = False  # Whether the last target was the head.
         self._planner = Planner(chain)
         self._last: tuple[Manifest, str | None, FetchPlan] | None = None  # Target, start, plan.
         self._broken: set[FetchStep] = set()
@@ -49,30 +50,27 @@ class Fetcher:
 
     def refresh(self) -> None:
         """Before a prefetch, which must ask the store again and not pile up on earlier ones."""
-        if not self._is_lean:
-            self.close()
+        self._may_drop = True
         self._forget()
 
     def target(
-        self, version: int | None, held: Manifest | None, seen: int | None, needs_run: bool
+        self, version: int | None, held: Manifest | None, watcher: Watcher, needs_run: bool
     ) -> Manifest:
-        """The manifest of ``version``, or of the head, which was ``seen`` when last polled."""
+        """The store's manifest of ``version``, or of its head."""
         self._wants_head = version is None
-        self._broken, self._problems = set(), []  # What failed in a prefetch gets another try.
+        self._broken = set()  # What failed in a prefetch gets another try.
+        self._problems = []
         if self._last is not None and self._last[0].version == version:
             return self._last[0]
-        self._planner, self._is_relayed = Planner(self._chain), False
-        newer = self._relay.versions_after(held) if self._relay and held else None
-        if held is not None and newer is not None:
-            relayed = {manifest.version: manifest for manifest in (held, *newer)}
-            wanted = max(seen or 0, *relayed) if version is None else version
-            if wanted in relayed:
-                self._planner.manifests, self._is_relayed = relayed, True
-                return relayed[wanted]
+        self._planner = Planner(self._chain)
+        following = watcher.following
+        if held and following and following.version == version and following.follows(held):
+            self._planner.manifests[version] = following
+            return following
 
         likely = range(0) if version is None else range(version, version + 1)
         if held is not None and (version is None or version > held.version):
-            last = max(seen or 0, held.version + 1) if version is None else version
+            last = max(watcher.head or 0, held.version + 1) if version is None else version
             likely = range(held.version + 1, last + 1)
         find = functools.partial(self._planner.target, version, likely)
         if not needs_run:
@@ -96,8 +94,6 @@ class Fetcher:
 
         If there is none, but ``may_move`` and another target is worth a try, it returns None.
         """
-        download = self._download_for(target, needs, group)
-        self._is_lean = False
         plans = self._plans(target, digest)
 
         def choose(_: list[Any]) -> FetchPlan | None:
@@ -117,13 +113,14 @@ class Fetcher:
                 return None
             # The anchor comes last, since it is the most to fetch in vain.
             steps = {part: n for n, step in [*enumerate(plan)][::-1] for part in step.parts}
+            download = self._download_for(target, steps, needs, group)
             anchor = {part for step in plan if step.is_anchor for part in step.parts}
             with clock.timing("download"):
                 failed = download.fetch(list(steps), anchor, check_anchor=ahead)
                 own = None if failed is None else [steps[failed[0]], group.describe(failed[1])]
                 failure = group.run_on_leader("download", own, first_failure)
             if failure is None:
-                self._last, self._is_lean = (target, digest, plan), download.held.keys() <= {*steps}
+                self._last = target, digest, plan
                 return plan
             self.exclude(plan[failure[0]], deserialize_error(failure[1]))
 
@@ -156,13 +153,19 @@ class Fetcher:
     def close(self) -> None:
         if self._download is not None:
             self._download.close()
-        self._download, self._is_lean = None, True
+        self._download = None
 
     def _forget(self) -> None:
         self._planner, self._last = Planner(self._chain), None
         self._broken, self._problems = set(), []
 
-    def _download_for(self, target: Manifest, needs: Needs, group: Group) -> Download:
+    def _download_for(
+        self, target: Manifest, parts: Iterable[Part], needs: Needs, group: Group
+    ) -> Download:
+        """An earlier prefetch's sound parts stay if all of them are still wanted."""
+        if self._may_drop and self._download and self._download.held.keys() - parts:
+            self.close()
+        self._may_drop = False
         old = self._download
         if old is not None and old.schema == target.schema and old.needs in (needs, None):
             old.needs = needs
@@ -179,9 +182,6 @@ class Fetcher:
 
     def _has_moved(self, target: Manifest) -> bool:
         """Whether a second look for the version could find another manifest."""
-        if self._relay is not None and self._is_relayed:
-            self._relay.reject(target)
-            return True
         return self._wants_head and self._chain.head() != target.version
 
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
@@ -15,6 +16,7 @@ from jaxrefit.core.errors import (
     CorruptError,
     InputError,
     MismatchError,
+    PartialWriteError,
     StoreError,
     check_count,
 )
@@ -28,13 +30,14 @@ from jaxrefit.store.backends import Store, StoreLocation
 from jaxrefit.store.chain import Chain, FetchStep
 from jaxrefit.store.parts import Needs
 from jaxrefit.store.records import MANIFEST_CODEC, Manifest
-from jaxrefit.store.relay import Relay, Reporter
+from jaxrefit.store.relay import Relay
+from jaxrefit.store.reporting import Reporter
 from jaxrefit.store.watching import GRACE_SECONDS, Watcher, seconds_to_wait
 
 logger = logging.getLogger(__name__)
 
 _MOST_TARGETS = 5  # A pull tries this many heads, if retention removes each before it is fetched.
-
+_LONGEST_RETRY_PAUSE = 30.0
 
 AnyShards = TypeVar("AnyShards", bound=Shards)
 Result = TypeVar("Result")
@@ -60,13 +63,15 @@ class Follower:
         self._unverified = 0  # The deltas since the weights were last read in full.
         self._chain = Chain(Store(url, storage_options))
         self._relay = None if relay is None else Relay(relay)
-        self._reporter = None if name is None else Reporter(self._relay, name)
+        self._reporter = None if name is None else Reporter(self._chain, self._relay, name)
         self._group = group or Group()
         self._span = span
         self._watcher = Watcher(self._chain, self._relay)
         self._fetcher = Fetcher(self._chain, self._relay)
         self._prefetch: tuple[int | None, Job[int | None]] | None = None
         self._incoming: tuple[int, futures.Future[int | None]] | None = None  # For ready().
+        self._retry_pause = 0.0  # How long ready() will rest if its download fails.
+        self._rests_until = -math.inf
         self._manifest: Manifest | None = None
         self._needs: Needs = None
         self._run: str | None = None
@@ -75,7 +80,7 @@ class Follower:
 
     @property
     def version(self) -> int | None:
-        """The version of the weights that ``pull`` last returned."""
+        """The version that ``pull`` last returned, or None if a later pull spoilt the weights."""
         return None if self._manifest is None else self._manifest.version
 
     @property
@@ -115,10 +120,11 @@ class Follower:
 
         Call it between batches. It looks for a version and downloads it in the background, so that
         ``pull(..., version=...)`` then makes no request. However often it is called, it polls the
-        store no more often than ``wait`` does. Every process gets the same answer.
+        store no more often than ``wait`` does. Every process gets the same answer. If a download
+        fails, its sound parts stay, and the rest is tried again after ever longer pauses.
         """
         if self._incoming is None:
-            version = self._wait(0, self._watcher.peek)
+            version = self._wait(0, self._peek)
             if version is None:
                 return None
             self._incoming = version, self.prefetch(version=version)
@@ -130,6 +136,8 @@ class Follower:
             states = self._group.run_on_leader("ready", state, list)
         if "failed" in states and "running" not in states:
             self._incoming = None
+            self._rests_until = time.monotonic() + self._retry_pause
+            self._retry_pause = min(max(2 * self._retry_pause, 0.25), _LONGEST_RETRY_PAUSE)
         return version if set(states) == {"done"} else None
 
     def prefetch(self, *, version: int | None = None) -> futures.Future[int | None]:
@@ -203,7 +211,12 @@ class Follower:
 
         group.begin()
         # The guard closes last, so that even a late Ctrl-C hands the written weights over.
-        with contextlib.ExitStack() as guard, group.reporting(), contextlib.closing(fetcher):
+        with (
+            self._leaving_if_unfit(),
+            contextlib.ExitStack() as guard,
+            group.reporting(),
+            contextlib.closing(fetcher),
+        ):
             self._check_open()
             steps: list[FetchStep] = []
             for target, may_move in self._targets(fetcher, _check_version(version), group, clock):
@@ -233,6 +246,20 @@ class Follower:
                 result = make_result(replica)
             self._note_pull(target, replica.needs, steps, fetcher, clock)
         return result
+
+    @contextlib.contextmanager
+    def _leaving_if_unfit(self) -> Iterator[None]:
+        """Around a pull, which may fail after it has written to the weights of the last one."""
+        held = self._manifest
+        try:
+            yield
+        except BaseException as error:
+            has_written = isinstance(error, PartialWriteError) or hasattr(error, "weights")
+            if has_written and self._manifest is held:
+                self._manifest = None
+            if self._manifest is None and self._reporter is not None:
+                self._reporter.leave()
+            raise
 
     def _bring_to(
         self,
@@ -287,6 +314,7 @@ class Follower:
         expected = replica.digest
         replica.recount()
         if replica.digest != expected:
+            self._manifest = None
             raise MismatchError(
                 f"A full check found the digest {replica.digest}, and not {expected}. The weights "
                 "were written wrongly, or something else wrote to them. Pull again to load an "
@@ -302,18 +330,21 @@ class Follower:
             self._watcher.warn_of_rollback(self._manifest)
         self._manifest, self._needs, self._run = target, needs, fetcher.run or self._run
         self._watcher.note(target.version)
+        self._retry_pause = 0.0
+        self._rests_until = -math.inf
         self._after_pull()
+        seconds = clock.elapsed
         self._last_pull = PullReport(
             version=target.version,
             anchor=next((step.version for step in reversed(steps) if step.is_anchor), None),
             deltas=sum(not step.is_anchor for step in steps),
             store_bytes=fetcher.traffic["store"],
             relay_bytes=fetcher.traffic["relay"],
-            plan_seconds=clock.seconds["plan"],
+            plan_seconds=seconds - sum(clock.seconds[x] for x in ("download", "apply", "finish")),
             download_seconds=clock.seconds["download"],
             apply_seconds=clock.seconds["apply"],
             finish_seconds=clock.seconds["finish"],
-            seconds=clock.elapsed,
+            seconds=seconds,
         )
 
     def _after_pull(self) -> None:
@@ -352,6 +383,11 @@ class Follower:
                 return head
             time.sleep(pause)
 
+    def _peek(self, held: Manifest | None, deadline: float) -> tuple[int | None, float]:
+        if time.monotonic() < self._rests_until:
+            return None, 0.0
+        return self._watcher.peek(held, deadline)
+
     def _targets(
         self, fetcher: Fetcher, version: int | None, group: Group, clock: Clock
     ) -> Iterator[tuple[Manifest, bool]]:
@@ -359,7 +395,7 @@ class Follower:
 
         def choose(versions: list[int | None]) -> Manifest:
             wanted, is_named = group.same("version", versions), self._reporter is not None
-            return fetcher.target(wanted, self._manifest, self._watcher.head, is_named)
+            return fetcher.target(wanted, self._manifest, self._watcher, is_named)
 
         for tries_left in reversed(range(_MOST_TARGETS)):
             with clock.timing("plan"):

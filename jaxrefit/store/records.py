@@ -116,11 +116,16 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return self.is_whole or (self.base, self.schema) == (parent.digest, parent.schema)
 
 
-class Anchor(msgspec.Struct, frozen=True):
-    """Whole weights for the version whose manifest has the checksum ``manifest``."""
+class Anchor(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Whole weights for the version whose manifest has the checksum ``manifest``.
+
+    Attributes:
+        is_periodic: Whether ``anchor_every`` alone asked for it. Only those are thinned out.
+    """
 
     manifest: str
     parts: Parts
+    is_periodic: bool = msgspec.field(default=False, name="periodic")
 
     def __post_init__(self) -> None:
         _check_distinct(self.parts)

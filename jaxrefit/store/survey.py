@@ -18,6 +18,7 @@ from jaxrefit.store.chain import Chain
 from jaxrefit.store.parts import Download
 from jaxrefit.store.records import HINT_KEY, HeadHint, Manifest, numbered_key, total_size
 from jaxrefit.store.relay import Relay
+from jaxrefit.store.reporting import follows_store
 from jaxrefit.wire import container
 from jaxrefit.wire.codecs import words_by_leaf
 
@@ -122,7 +123,7 @@ class History:
 
 @dataclass(frozen=True)
 class ServerRow:
-    """``lag`` counts versions. It is None if the store does not have what the server serves."""
+    """``lag`` counts versions. It is None for a server that does not follow this store."""
 
     name: str
     version: int
@@ -136,10 +137,11 @@ def server_rows(history: History, relay_url: str) -> list[ServerRow]:
     head, oldest = chain.head(), chain.oldest()  # Read last, so that no server is ahead of it.
     checksum_of = functools.cache(chain.manifest_checksum)
     rows = []
-    for name, served in servers.items():
-        is_known = served.version < oldest or checksum_of(served.version) == served.checksum
-        lag = head - served.version if is_known and head is not None else None
-        rows.append(ServerRow(name, served.version, lag))
+    for served in servers:
+        lag = None
+        if head is not None and follows_store(served, checksum_of, oldest):
+            lag = head - served.version
+        rows.append(ServerRow(served.name, served.version, lag))
     return rows
 
 

@@ -1,18 +1,20 @@
 """Looking out for a store's new versions, through its relay or by polling."""
 
+import contextlib
+import functools
 import logging
 import math
 import time
 from concurrent import futures
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jaxrefit.core.errors import InputError, StoreError, shown
+from jaxrefit.core.errors import CorruptError, InputError, StoreError, shown
 from jaxrefit.core.threads import Job
 from jaxrefit.store.backends import is_permanent
 from jaxrefit.store.chain import Chain
 from jaxrefit.store.records import Manifest
-from jaxrefit.store.relay import Relay
+from jaxrefit.store.relay import News, Relay
 
 logger = logging.getLogger(__name__)
 
@@ -21,22 +23,39 @@ _LONGEST_BLOCK = 1.0  # The other processes of a subscriber hear from the first 
 _LONGEST_PAUSE = 2.0
 
 
+class _Answer(NamedTuple):
+    """The new version if there is one, the manifest after the held one if it was read, and when."""
+
+    head: int | None
+    following: Manifest | None
+    time: float
+
+
 class _Poll(NamedTuple):
     held: Manifest | None
+    is_announced: bool
     started: float
-    job: Job[tuple[int | None, float]]  # The new version if there is one, and when it answered.
+    job: Job[_Answer]
 
 
 class Watcher:
     """Looks out for new versions. The store is asked on another thread, so it can hold up no one.
 
+    Only the store says that a version exists. The relay says when to ask.
+
     Attributes:
         head: The last new version that was seen.
+        following: The store's manifest of the version that the relay last announced as the next.
     """
 
     def __init__(self, chain: Chain, relay: Relay | None) -> None:
         self._chain, self._relay = chain, relay
         self.head: int | None = None
+        self.following: Manifest | None = None
+        self._announced: frozenset[str] = frozenset()  # What the store was last asked about.
+        # A publisher that vouches for the held version may be that of a copy of this store. So
+        # the store is polled until it has had a version that the relay announced.
+        self._trusts_relay = False
         self._poll: _Poll | None = None
         self._quiet_since, self._answered = time.monotonic(), -math.inf
         self._is_slow = self._has_warned = False
@@ -68,30 +87,38 @@ class Watcher:
         self, held: Manifest | None, deadline: float, is_patient: bool
     ) -> tuple[int | None, float]:
         until = min(deadline, time.monotonic() + _LONGEST_BLOCK)
-        newer = None
+        news = News()
         if self._relay is not None and held is not None:
-            newer = self._relay.versions_after(held, until - time.monotonic())
-        if newer is None:
-            head = self._ask_store(held, until, is_patient)
-        else:
-            head, self._poll = newer[-1].version if newer else None, None
+            news = self._relay.news(held, until - time.monotonic())
+        if news.is_newest and self._trusts_relay:
+            self._poll = None
+            return None, 0.0
+
+        if not news.successors <= self._announced:  # A poll that began before this is too old.
+            self._announced = news.successors
+            self._poll = None
+            self._answered = -math.inf
+        head = self._ask_store(held, bool(news.successors), until, is_patient)
         if head is not None:
             self.note(head)
-        return head, self._pause() if newer is None and self._poll is None else 0.0
+        has_waited = news.is_newest or self._poll is not None
+        return head, 0.0 if has_waited else self._pause()
 
     def _pause(self) -> float:
         """Pauses grow to a quarter of a second, and from there are a tenth of the quiet time."""
         quiet = time.monotonic() - self._quiet_since
         return min(max(quiet / 2, 0.002), max(quiet / 10, 0.25), _LONGEST_PAUSE)
 
-    def _ask_store(self, held: Manifest | None, until: float, is_patient: bool) -> int | None:
+    def _ask_store(
+        self, held: Manifest | None, is_announced: bool, until: float, is_patient: bool
+    ) -> int | None:
         is_fresh = self._poll is None or self._poll.held is not held
         if self._poll is None or is_fresh:
             if not is_patient and time.monotonic() < self._answered + self._pause():
                 return None
-            ask = Job(lambda: (self._chain.news(held), time.monotonic()), daemon=True)
-            self._poll = _Poll(held, time.monotonic(), ask)
-        _, started, job = self._poll
+            ask = Job(functools.partial(self._answer, held, is_announced), daemon=True)
+            self._poll = _Poll(held, is_announced, time.monotonic(), ask)
+        _, was_announced, started, job = self._poll
         if is_patient and not self._is_slow:
             until = max(until, started + GRACE_SECONDS)
         futures.wait([job], max(until - time.monotonic(), 0))
@@ -104,7 +131,7 @@ class Watcher:
 
         self._poll, self._answered = None, time.monotonic()
         try:
-            head, self._answered = job.result()
+            head, following, self._answered = job.result()
         except StoreError as error:
             if is_permanent(error):
                 raise
@@ -113,11 +140,30 @@ class Watcher:
             return None
         self._is_slow = self._answered - started > GRACE_SECONDS
         self._has_warned &= self._is_slow
+        if was_announced:
+            self.following = following
+            self._trusts_relay = following is not None and following.checksum in self._announced
         if head is None and not (is_fresh or self._is_slow):  # That answer may be old by now.
-            return self._ask_store(held, until, is_patient)
+            return self._ask_store(held, is_announced, until, is_patient)
         if head is not None and held is not None and head <= held.version:
             self.warn_of_rollback(held)
         return head
+
+    def _answer(self, held: Manifest | None, is_announced: bool) -> _Answer:
+        """An announced manifest is read in the same round trip, which spares the pull its own."""
+
+        def read_following() -> Manifest | None:
+            assert held is not None
+            with contextlib.suppress(CorruptError):
+                return self._chain.manifest(held.version + 1)
+            return None
+
+        read_head = functools.partial(self._chain.news, held)
+        if not is_announced:
+            return _Answer(read_head(), None, time.monotonic())
+        found: list[Any] = self._chain.store.together(read_head, read_following)
+        head, following = found
+        return _Answer(head, following, time.monotonic())
 
     def _warn(self, problem: str) -> None:
         if not self._has_warned:

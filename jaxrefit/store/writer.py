@@ -9,13 +9,14 @@ import contextlib
 import functools
 import logging
 import math
-import re
 import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 from jaxrefit.core.errors import CorruptError, InputError, StoreError, SupersededError
+from jaxrefit.core.heartbeat import Heartbeat
+from jaxrefit.store.backends import is_permanent
 from jaxrefit.store.chain import Chain
 from jaxrefit.store.records import (
     HINT_KEY,
@@ -26,13 +27,11 @@ from jaxrefit.store.records import (
     numbered_key,
     total_size,
 )
-from jaxrefit.store.relay import Heartbeat, Relay
+from jaxrefit.store.relay import Relay
+from jaxrefit.store.retention import Retention, spare_anchors
 from jaxrefit.wire import container
 
 logger = logging.getLogger(__name__)
-
-# Retention deletes only names that jaxrefit makes. A killed write leaves one with '#'.
-_OUR_PART = re.compile(r"parts/([0-9]{12})-[0-9a-f]{32}-[0-9]+\.safetensors(#[0-9]+)?")
 
 
 class ChainWriter:
@@ -49,7 +48,8 @@ class ChainWriter:
         self, chain: Chain, relay: Relay | None, anchor_every: int | None, keep: int | None
     ) -> None:
         self._chain, self._store, self._relay = chain, chain.store, relay
-        self._anchor_every, self._keep = anchor_every, keep
+        self._anchor_every = anchor_every
+        self._retention = None if keep is None else Retention(chain, keep)
         self.epoch: int | None = None
         self.epoch_checksum = ""
         self._last: Manifest | None = None  # The last version that this publisher committed.
@@ -57,7 +57,8 @@ class ChainWriter:
         self._oldest = 0
         self._hint: HeadHint | None = None
         self._hint_time = -math.inf
-        self._manifests: dict[int, Manifest | None] = {}  # Retention reads each only once.
+        self._pinned: set[int] = set()  # The versions whose anchors a caller asked for.
+        self._was_refused_deletion = False
         self._is_unfinished = False  # Whether an attempt has begun and not succeeded.
         self._anchor_due = self._sweep_due = False
         self._heartbeat: Heartbeat | None = None
@@ -92,7 +93,9 @@ class ChainWriter:
                 self._chain.name,
                 self._last.version,
             )
-            self._oldest, self._manifests = self._chain.oldest(), {}
+            self._oldest = self._chain.oldest()
+            if self._retention is not None:
+                self._retention.forget()
         self._last_is_stored = has_last
 
     def commit(self, version: int, *, base: str | None, **content: Any) -> Manifest | None:
@@ -125,7 +128,7 @@ class ChainWriter:
             self._sweep()
         return self._anchor_due
 
-    def begin_anchor(self, manifest: Manifest) -> bool:
+    def begin_anchor(self, manifest: Manifest, *, is_asked_for: bool) -> bool:
         """Whether a version, which is the one that the baseline holds, lacks whole weights."""
         assert self._last is not None
         if manifest.checksum != self._last.checksum:
@@ -138,6 +141,8 @@ class ChainWriter:
                 f"{self._chain.name} no longer has version {self._last.version}. "
                 "Call publish(), which will write whole weights."
             )
+        if is_asked_for:
+            self._pinned.add(manifest.version)
         # No sweep runs until an anchor is done, since the record of a failed one may land late.
         self._anchor_due = self._chain.whole_parts(self._last) is None
         self._is_unfinished |= self._anchor_due
@@ -146,7 +151,8 @@ class ChainWriter:
     def attach(self, parts: Parts) -> int:
         """Gives the last version an anchor, and returns its bytes."""
         assert self._last is not None
-        file = Anchor(self._last.checksum, parts).file
+        is_periodic = self._last.version not in self._pinned
+        file = Anchor(self._last.checksum, parts, is_periodic).file
         self._sweep_due = True
         self._store.commit(numbered_key("anchors", self._last.version), [file])
         self._anchor_due = self._is_unfinished = False
@@ -243,13 +249,13 @@ class ChainWriter:
         self._anchor_due = not manifest.is_whole and (
             is_retrying_anchor or is_periodic or lost_its_base
         )
-        self._sweep_due |= manifest.is_whole
+        self._sweep_due |= manifest.is_whole and self._retention is not None
         self._last, self._last_is_stored, self._is_unfinished = manifest, True, False
 
         # A sweep writes the hint itself, and one write is enough.
         sweeps_next = not is_retrying_anchor if self._anchor_due else self._sweep_due
         is_too_soon = time.monotonic() < self._hint_time + self._store.backend.overwrite_seconds
-        if is_confirmed and not is_too_soon and not (self._keep and sweeps_next):
+        if is_confirmed and not is_too_soon and not (self._retention and sweeps_next):
             try:
                 self._write_hint(HeadHint(manifest.version, self._oldest))
             except StoreError as error:
@@ -282,78 +288,49 @@ class ChainWriter:
 
     def _make_room(self) -> None:
         """After a failure in a directory, clears what may be filling the disk before any write."""
-        if self._store.backend.is_local and self._keep is not None:
+        if self._store.backend.is_local and self._retention is not None:
             self._sweep_due = True
-            self._remove_garbage(self._chain.next_version, clear_next=True)
+            self._tidy(functools.partial(self._expire, self._retention, None))
 
     def _sweep(self) -> None:
-        last = self._last
-        if self._keep is not None and self._sweep_due and last is not None:
-            self._sweep_due = not self._remove_garbage(lambda: last.version + 1, clear_next=False)
+        if not self._sweep_due or self._last is None:
+            return
+        if self._retention is not None:
+            expire = functools.partial(self._expire, self._retention, self._last.version)
+            self._sweep_due = not self._tidy(expire)
+        elif self._anchor_every is not None:
+            self._sweep_due = not self._tidy(functools.partial(self._thin, self._anchor_every))
 
-    def _remove_garbage(self, next_version: Callable[[], int], *, clear_next: bool) -> bool:
+    def _tidy(self, remove: Callable[[], None]) -> bool:
+        """Returns False if the next publish should try again. No failure of it fails a publish."""
         try:
-            head = next_version() - 1
-            oldest, garbage = self._plan_retention(head, clear_next)
-            # This comes after the listings, so that nothing in them is a newer publisher's.
-            self.check(f" after version {head} was committed")
-            if oldest > self._oldest or not clear_next:
-                self._write_hint(HeadHint(head, oldest))
-                self._oldest = oldest
-            self._store.retrying(lambda: self._store.delete(garbage))
+            remove()
         except StoreError as error:
-            logger.warning(
-                "Old versions were not removed. The next publish will try again. %s", error
-            )
-            return False
+            if not is_permanent(error):
+                logger.warning(
+                    "Old objects were not removed. The next publish will try again. %s", error
+                )
+                return False
+            if not self._was_refused_deletion:
+                logger.warning("Old objects cannot be removed, so the store will grow. %s", error)
+            self._was_refused_deletion = True
         return True
 
-    def _plan_retention(self, head: int, clear_next: bool) -> tuple[int, list[str]]:
-        """The oldest version to keep, and the keys to delete, in a safe order.
+    def _expire(self, retention: Retention, head: int | None) -> None:
+        """Removes old versions. With no ``head``, the parts of the attempt that failed go too."""
+        follows_failure = head is None
+        if head is None:
+            head = self._chain.next_version() - 1
+        oldest, garbage = retention.plan(self._oldest, head, clear_next=follows_failure)
+        # This comes after the listings, so that nothing in them is a newer publisher's.
+        self.check(f" after version {head} was committed")
+        if oldest > self._oldest or not follows_failure:
+            self._write_hint(HeadHint(head, oldest))
+            self._oldest = oldest
+        self._store.retrying(lambda: self._store.delete(garbage))
 
-        Parts of versions after ``head`` may yet be committed, so they stay, except for the next
-        version's with ``clear_next``. So do those of a kept version whose manifest is unreadable.
-        """
-        chain, oldest = self._chain, self._oldest
-        sizes = self._store.sizes("parts")
-        versions, anchors = self._store.together(
-            *(functools.partial(chain.numbers, folder) for folder in ("versions", "anchors"))
-        )
-        manifests = self._sound_manifests([n for n in versions if oldest <= n <= head])
-        used: set[str] = set()
-        settled = {head + 1} if clear_next and head + 1 not in versions else set()
-        anchored, complete_anchors = set(anchors), 0
-        for manifest in reversed(manifests):
-            settled.add(manifest.version)
-            has_whole = manifest.is_whole or manifest.version in anchored
-            whole = _unless_damaged(chain.whole_parts, manifest) if has_whole else None
-            used.update(part.key for part in (*manifest.parts, *(whole or ())))
-            if whole is not None and all(sizes.get(part.key) == part.size for part in whole):
-                complete_anchors += 1
-            if complete_anchors == self._keep:
-                oldest = manifest.version
-                break
-
-        garbage = [numbered_key("versions", n) for n in versions if n < oldest]
-        garbage += [numbered_key("anchors", n) for n in anchors if n < oldest]
-        for key in sorted(sizes.keys() - used):
-            match = _OUR_PART.fullmatch(key)
-            if match and (int(match[1]) < oldest or int(match[1]) in settled):
-                garbage.append(key)
-        return oldest, garbage
-
-    def _sound_manifests(self, versions: list[int]) -> list[Manifest]:
-        new = [version for version in versions if version not in self._manifests]
-        found = self._store.together(
-            *(functools.partial(_unless_damaged, self._chain.manifest, n) for n in new)
-        )
-        known = self._manifests | dict(zip(new, found, strict=True))
-        self._manifests = {version: known[version] for version in versions}
-        return [manifest for manifest in self._manifests.values() if manifest is not None]
-
-
-def _unless_damaged(read: Callable[[Any], Any], argument: object) -> Any:
-    try:
-        return read(argument)
-    except CorruptError:
-        return None
+    def _thin(self, period: int) -> None:
+        garbage = spare_anchors(self._chain, period, self._pinned)
+        if garbage:
+            self.check()
+            self._store.retrying(lambda: self._store.delete(garbage))

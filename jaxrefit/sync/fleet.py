@@ -1,15 +1,20 @@
 """What a publisher knows of the servers that follow its store."""
 
-import math
+import logging
 import time
 from collections.abc import Callable
 
 from jaxrefit.core.errors import InputError, StoreError
+from jaxrefit.store.backends import is_permanent
 from jaxrefit.store.chain import Chain
 from jaxrefit.store.records import Manifest
 from jaxrefit.store.relay import Relay, Served
+from jaxrefit.store.reporting import follows_store
+
+logger = logging.getLogger(__name__)
 
 _REMEMBERED_VERSIONS = 1024  # Of so many, the checksums are kept to compare servers' reports with.
+_SECONDS_BETWEEN_LOGS = 60.0
 
 
 class Fleet:
@@ -20,10 +25,12 @@ class Fleet:
         self._relay = relay
         self._checksums: dict[int, str] = {}
         self._run: str | None = None
+        self._is_own: dict[Served, bool] = {}  # For each of the last reports.
 
     def note_published(self, manifest: Manifest) -> None:
         self._checksums[manifest.version] = manifest.checksum
         self._checksums.pop(manifest.version - _REMEMBERED_VERSIONS, None)
+        self._is_own = {}
 
     def require_relay(self) -> Relay:
         if self._relay is None:
@@ -32,7 +39,14 @@ class Fleet:
 
     def versions(self) -> dict[str, int]:
         """See ``Publisher.servers``."""
-        return {name: served.version for name, served in self._reports().items()}
+        relay = self.require_relay()
+        has_published = bool(self._checksums)
+        run = self._run or self._chain.run_id()
+        self._run = run if has_published else None  # An empty store has no name yet.
+        known = self._is_own
+        is_own = {x: known[x] if x in known else self._follows(x) for x in relay.servers(run)}
+        self._is_own = is_own
+        return {served.name: served.version for served in is_own if is_own[served]}
 
     def wait(
         self, count: int, version: int | None, deadline: float, check_open: Callable[[], None]
@@ -43,40 +57,40 @@ class Fleet:
                 raise InputError("There is no version for servers to serve. Call publish() first.")
             version = max(self._checksums)
         pause = 0.002
+        next_log = time.monotonic() + _SECONDS_BETWEEN_LOGS
         while True:
             check_open()
-            fresh = self._fresh(version)
+            servers = self._versions_unless_down()
+            fresh = {name: served for name, served in servers.items() if served >= version}
             if len(fresh) >= count:
                 return fresh
-            left = deadline - time.monotonic()
-            if left <= 0:
+            now = time.monotonic()
+            if now >= deadline:
                 return None
-            time.sleep(min(pause, left))
+            if now >= next_log:
+                next_log = now + _SECONDS_BETWEEN_LOGS
+                logger.warning(
+                    "Still waiting for %d servers to serve version %d. Those that report are: %s",
+                    count,
+                    version,
+                    servers,
+                )
+            time.sleep(min(pause, deadline - now))
             pause = min(1.5 * pause, 0.02)
 
-    def _fresh(self, version: int) -> dict[str, int]:
+    def _versions_unless_down(self) -> dict[str, int]:
         try:
-            reports = self._reports()
+            return self.versions()
         except StoreError as error:
+            if is_permanent(error):
+                raise
             problem = f"cannot say which servers are fresh. {error}"
             self.require_relay().complain(problem, fall_back=False)
             return {}
-        fresh = {}
-        for name, served in reports.items():
-            if served.version >= version and not self._is_foreign(served):
-                fresh[name] = served.version
-        return fresh
 
-    def _reports(self) -> dict[str, Served]:
-        relay = self.require_relay()
-        has_published = bool(self._checksums)
-        run = self._run or self._chain.run_id()
-        self._run = run if has_published else None  # An empty store has no name yet.
-        return relay.servers(run)
+    def _follows(self, served: Served) -> bool:
+        def checksum_of(version: int) -> str | None:
+            return self._checksums.get(version) or self._chain.manifest_checksum(version)
 
-    def _is_foreign(self, served: Served) -> bool:
-        """Whether a server's number stands for other weights, as after the store was restored."""
-        checksums = self._checksums.copy()  # An upload may be adding to them.
-        if served.version in checksums:
-            return checksums[served.version] != served.checksum
-        return served.version > max(checksums, default=math.inf)
+        oldest = 0 if served.version in self._checksums else self._chain.oldest()
+        return follows_store(served, checksum_of, oldest)

@@ -112,7 +112,8 @@ class Publisher:
         anchor_every: Also writes whole weights for each version that is a multiple of this, as a
             short way in for late subscribers. None never does.
         keep: How many anchors to keep, with the deltas after them. Older versions and the parts of
-            failed attempts are deleted. None deletes nothing.
+            failed attempts are deleted. None keeps every version, and thins out the older anchors
+            of ``anchor_every``.
         storage_options: Passed to obstore for an ``s3://``, ``gs://`` or ``az://`` URL.
         peer_timeout: How many seconds one process may lag behind the others within a call.
         relay: The URL of a Redis or Valkey server. Each version is announced there, and recent
@@ -217,13 +218,14 @@ class Publisher:
         self._group.begin()
         with self._group.reporting():
             self._check_ready()
-            return self._attach_anchor()
+            return self._attach_anchor(is_asked_for=True)
 
     def servers(self) -> dict[str, int]:
         """The version that each live server serves, by name. Any process may ask.
 
         A server is a subscriber with ``relay=`` and ``name=``. It appears with its first pull, and
-        drops out when it is closed, or a few seconds after it dies.
+        drops out when it is closed, when a pull leaves its weights unfit to serve, or a few
+        seconds after it dies.
 
         Raises:
             StoreError: If the relay is down.
@@ -245,6 +247,9 @@ class Publisher:
 
         Returns:
             Those servers, as in ``servers``, or None if the time runs out first.
+
+        Raises:
+            StoreError: If the relay refuses the request, as it does for a wrong password.
         """
         count = check_count("count", count, 1)
         version = None if version is None else check_count("version", version, 0)
@@ -411,7 +416,7 @@ class Publisher:
             return 0
         try:
             with self._group.reporting():
-                return self._attach_anchor()
+                return self._attach_anchor(is_asked_for=False)
         except StoreError as error:  # The version is committed, so the call succeeded.
             logger.warning(
                 "Version %d has no anchor. The next version will get one instead. %s",
@@ -489,7 +494,7 @@ class Publisher:
             )
         return version
 
-    def _attach_anchor(self) -> int:
+    def _attach_anchor(self, *, is_asked_for: bool) -> int:
         group, last = self._group, self._last
         if last is None:
             raise InputError("There is no published version to anchor. Call publish() first.")
@@ -497,7 +502,7 @@ class Publisher:
 
         def begin(versions: list[int]) -> bool:
             group.same("The last published version", versions)
-            return self._writer.begin_anchor(last.manifest)
+            return self._writer.begin_anchor(last.manifest, is_asked_for=is_asked_for)
 
         if not group.run_on_leader("anchor", version, begin):
             return 0

@@ -40,8 +40,8 @@ class Subscriber(Follower):
             those checks their digest is updated from the changes alone. None never does.
         storage_options: Passed to obstore for an ``s3://``, ``gs://`` or ``az://`` URL.
         peer_timeout: How many seconds one process may lag behind the others within a call.
-        relay: The URL of the publisher's relay, or of a replica of it. New versions and recent
-            deltas then come from there, and from the store whenever the relay fails.
+        relay: The URL of the publisher's relay, or of a replica of it. It announces new
+            versions and supplies recent deltas. The store is used whenever it fails.
         name: Reports the version that this server holds, through the relay, for
             ``Publisher.servers``. All processes of one server give the same name.
 

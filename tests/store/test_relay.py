@@ -5,6 +5,7 @@ import copy
 import gc
 import json
 import logging
+import shutil
 import socket
 import threading
 import time
@@ -19,7 +20,15 @@ from benchmarks.pod import free_port
 from benchmarks.services import relay_server
 from jaxrefit.cli import main
 from tests.support import abstract, assert_same_bits
-from tests.sync.stores import STATES, contents, intercepted, published, restore
+from tests.sync.stores import (
+    STATES,
+    contents,
+    faulty_writer,
+    intercepted,
+    published,
+    restore,
+    round_trips,
+)
 
 needs_server = pytest.mark.relay
 
@@ -77,30 +86,35 @@ def warnings(caplog):
 
 
 @needs_server
-def test_in_steady_state_a_subscriber_sends_the_store_nothing(s3, relay):
+def test_in_steady_state_a_subscriber_asks_the_store_only_whether_it_has_a_version(s3, relay):
     with Ends(s3.url("trainer"), f"{relay.url}?timeout=10&lease=60") as ends:
         pub = ends.publisher(storage_options=s3.options, anchor_every=3, keep=1)
         pub.publish(STATES[0])
         ends.url = s3.url("server")
         sub = ends.server(storage_options=s3.options, name="a")
-        s3.requests.clear()
-        for _ in range(5):
-            assert sub.wait(timeout=0.02) is None
-            report = ends.refit(pub, sub)
-            assert (report.store_bytes, report.relay_bytes > 0) == (0, True)
+        ends.refit(pub, sub)
+        for n in range(2, 6):
+            s3.requests.clear()
+            assert sub.wait(timeout=0.02) is sub.ready() is None
+            assert not s3.requests
+            pub.publish(STATES[n])
+            with round_trips() as depth:
+                assert_same_bits(sub.pull(STATES[n - 1], version=sub.wait()), STATES[n])
+                assert depth() == 1
+            assert (sub.last_pull.store_bytes, sub.last_pull.relay_bytes > 0) == (0, True)
+            assert sum(request.client == "server" for request in s3.requests) == 2
         for state in STATES[6:9]:
             pub.publish(state)
         eventually(sub.ready)
         assert_same_bits(sub.pull(STATES[5], version=sub.ready()), STATES[8])
-    assert {request.client for request in s3.requests} == {"trainer"}
 
 
 @needs_server
 def test_the_fleet_benchmark_counts_the_requests_of_both_kinds_of_fleet(capsys):
-    fleet.main(["--subscribers", "2", "--steps", "1", "--gap", "0", "--delay", "0"])
+    fleet.main(["--subscribers", "2", "--steps", "2", "--gap", "0.2", "--delay", "0"])
     without, with_relay = (line.split() for line in capsys.readouterr().out.splitlines()[1:3])
     assert (without[1], with_relay[1]) == ("no", "yes")
-    assert int(without[5]) > int(with_relay[5]) == 0
+    assert int(without[5]) > int(with_relay[5]) >= 8
 
 
 @needs_server
@@ -115,7 +129,7 @@ def test_a_blocked_subscriber_is_woken_by_the_announcement(ends, client, monkeyp
 
 
 @needs_server
-@pytest.mark.parametrize("fault", ["down", "stalled", "flushed", "wrong part", "wrong manifest"])
+@pytest.mark.parametrize("fault", ["down", "stalled", "flushed", "wrong part", "wrong news"])
 def test_a_failing_relay_is_logged_once_and_used_again(ends, relay, client, caplog, fault):
     ends.relay = f"{relay.url}?timeout=1&lease=60"
     pub, sub = ends.start()
@@ -126,8 +140,8 @@ def test_a_failing_relay_is_logged_once_and_used_again(ends, relay, client, capl
             client.flushall()
         for name in client.keys("jaxrefit:part:*") if fault == "wrong part" else ():
             client.setrange(name, 300, b"wrong")
-        for name in client.keys("jaxrefit:next:*") if fault == "wrong manifest" else ():
-            client.pipeline().delete(name).xadd(name, {"manifest": b"wrong"}).execute()
+        for name in client.keys("jaxrefit:next:*") if fault == "wrong news" else ():
+            client.pipeline().delete(name).xadd(name, {"checksum": b"wrong"}).execute()
         return send()
 
     with contextlib.ExitStack() as stack:
@@ -138,22 +152,128 @@ def test_a_failing_relay_is_logged_once_and_used_again(ends, relay, client, capl
             relay.kill()
             stack.callback(relay.start)
         reports = [ends.refit(pub, sub) for _ in range(3)]
-    assert all(report.store_bytes > 0 for report in reports) or fault == "wrong manifest"
+    assert all(report.store_bytes > 0 for report in reports) or fault == "wrong news"
     eventually(lambda: ends.refit(pub, sub).store_bytes == 0)
-    ends_that_notice = 2 if fault in ("down", "stalled") else 1
+    ends_that_notice = {"down": 2, "stalled": 2, "wrong news": 0}.get(fault, 1)
     assert sum("The relay" in text for text in warnings(caplog)) == ends_that_notice
 
 
 @needs_server
-def test_a_version_whose_parts_are_nowhere_is_not_believed(ends, client, caplog):
+def test_a_version_that_a_restore_took_from_the_store_is_not_believed(ends):
     pub, sub = ends.start()
+    ends.refit(pub, sub)
     snapshot = contents(ends.url)
-    pub.publish(STATES[1])
+    pub.publish(STATES[2])
     restore(ends.url, snapshot)
-    client.delete(*client.keys("jaxrefit:part:*"))
-    assert_same_bits(sub.pull(STATES[0]), STATES[0])
-    assert (sub.version, sub.wait(timeout=0)) == (0, None)
-    assert "could not be reached" in caplog.text
+    assert sub.wait(timeout=0) is None
+    assert_same_bits(sub.pull(STATES[1]), STATES[1])
+    with pytest.raises(jr.InputError, match="at most 1"):
+        sub.pull(STATES[1], version=2)
+
+
+@needs_server
+@pytest.mark.parametrize("has_relay", [True, False])
+def test_a_copy_of_a_store_follows_its_own_trainer_alone(ends, relay, tmp_path, has_relay):
+    pub, _ = ends.start()
+    own = ends.server(name="a")
+    shutil.copytree(ends.url, tmp_path / "copy")
+    with Ends(tmp_path / "copy", f"{relay.url}?timeout=10&lease=1") as copy:
+        sub = copy.server(name="a")
+        ends.refit(pub, own)
+        assert sub.wait(timeout=0.05) is sub.ready() is None
+        assert_same_bits(sub.pull(STATES[0]), STATES[0])
+        own.close()
+        eventually(lambda: pub.servers() == {})
+
+        other = copy.publisher(relay=copy.relay if has_relay else None)
+        for version in (1, 2):
+            other.publish(STATES[5 + version])
+            pub.publish(STATES[1 + version])
+            assert sub.wait(timeout=60) == version
+            assert_same_bits(sub.pull(STATES[0]), STATES[5 + version])
+        assert pub.servers() == {}
+        assert not has_relay or other.wait_for_servers(1, timeout=60) == {"a": 2}
+
+
+@needs_server
+def test_the_idle_trainer_of_the_original_does_not_hide_a_copys_versions(ends, tmp_path):
+    ends.start()
+    shutil.copytree(ends.url, tmp_path / "copy")
+    with Ends(tmp_path / "copy", ends.relay) as copy:
+        assert copy.refit(copy.publisher(relay=None), copy.server()).version == 1
+
+
+@needs_server
+def test_a_pull_gives_the_newest_version_whatever_a_cut_off_replica_says(ends, relay):
+    with relay_server("--replicaof", "127.0.0.1", str(relay.port)) as replica:
+        pub, _ = ends.start()
+        with redis.Redis.from_url(replica.url) as client:
+            eventually(lambda: client.keys("jaxrefit:head:*"))
+        sub = ends.server(relay=f"{replica.url}?timeout=10")
+        ends.refit(pub, sub)
+        relay.kill()
+        pub.publish(STATES[2])
+        assert_same_bits(sub.pull(STATES[1]), STATES[2])
+
+
+@needs_server
+def test_a_cluster_serves_from_whichever_node_the_url_names(tmp_path, caplog):
+    with contextlib.ExitStack() as stack:
+        buses = [str(free_port()) for _ in range(2)]
+        options = ["--cluster-enabled", "yes", "--cluster-port"]
+        nodes = [stack.enter_context(relay_server(*options, bus)) for bus in buses]
+        clients = [stack.enter_context(redis.Redis.from_url(node.url)) for node in nodes]
+        for client, slots in zip(clients, [(0, 8191), (8192, 16383)], strict=True):
+            client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+        clients[0].execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[1].port, buses[1])
+        eventually(lambda: all(x.cluster("INFO")["cluster_state"] == "ok" for x in clients))
+        for n, (first, second) in enumerate([nodes, nodes[::-1]]):
+            with Ends(tmp_path / str(n), f"{first.url}?timeout=10") as ends:
+                pub, _ = ends.start()
+                sub = ends.server(relay=f"{second.url}?timeout=10", name="{a}")
+                assert ends.refit(pub, sub).store_bytes == 0
+                assert pub.wait_for_servers(1, timeout=60) == {"{a}": 1}
+    assert not warnings(caplog)
+
+
+@needs_server
+def test_a_user_who_may_not_ask_for_roles_reports_through_a_replica(tmp_path, caplog):
+    user = ["--user", "app", "on", ">dummy", "~jaxrefit:*", "+@all", "-@dangerous"]
+    with (
+        relay_server(*user) as primary,
+        relay_server(*user, "--replicaof", "127.0.0.1", str(primary.port)) as replica,
+        redis.Redis.from_url(replica.url) as client,
+        Ends(tmp_path, f"redis://app:dummy@127.0.0.1:{primary.port}?timeout=10") as ends,
+    ):
+        pub, _ = ends.start()
+        eventually(lambda: client.keys("jaxrefit:head:*"))
+        ends.server(relay=f"redis://app:dummy@127.0.0.1:{replica.port}?timeout=10", name="a")
+        assert pub.wait_for_servers(1, timeout=60) == {"a": 0}
+    assert not warnings(caplog)
+
+
+@needs_server
+@pytest.mark.parametrize("kind", [jr.Subscriber, jr.HostSubscriber])
+def test_a_server_whose_pull_failed_half_way_leaves_the_fleet_until_repaired(ends, relay, kind):
+    pub, _ = ends.start()
+    sub = ends.enter_context(kind(ends.url, relay=f"{relay.url}?timeout=10&lease=1", name="a"))
+
+    def pull(weights, **options):
+        if kind is jr.HostSubscriber:
+            return sub.pull(**options)
+        return sub.pull(weights, donate=True, **options)
+
+    held = pull(abstract(STATES[0]))
+    pub.publish(STATES[1])
+    with faulty_writer():
+        pub.publish(STATES[1] | {"embed": STATES[2]["embed"]})
+    with pytest.raises(jr.PartialWriteError) as caught:
+        pull(held)
+    assert sub.version is pub.wait_for_servers(1, version=0, timeout=0.5) is None
+    pull(caught.value.weights, version=1)
+    with redis.Redis.from_url(relay.url) as client:
+        client.flushall()
+    assert pub.wait_for_servers(1, version=1, timeout=60) == {"a": 1}
 
 
 @needs_server
@@ -189,8 +309,6 @@ def test_what_is_left_on_the_relay_is_bounded_in_bytes_and_age(ends, relay, clie
     for _ in range(8):
         assert ends.refit(pub, sub).store_bytes == 0
         size = sum(map(client.strlen, client.keys("jaxrefit:part:*")))
-        for key in client.keys("jaxrefit:next:*"):
-            size += len(client.xrange(key)[0][1][b"manifest"])
         assert 0 < size <= 3000
     assert all(0 < client.pttl(key) <= 40_000 for key in client.keys("*"))
 
@@ -280,7 +398,10 @@ def test_a_password_is_used_and_a_wrong_one_is_not_shown(tmp_path, caplog):
             assert ends.refit(pub, sub).store_bytes == 0
             sub = ends.server(relay=f"redis://:wrong-secret@{address}", name="a")
             assert ends.refit(pub, sub).relay_bytes == 0
-    assert len(warnings(caplog)) == 1
+            assert len(warnings(caplog)) == 1
+            refused = ends.publisher(relay=f"redis://:wrong-secret@{address}")
+            with pytest.raises(jr.StoreError, match="Could not ask the relay"):
+                refused.wait_for_servers(1, version=0)
     assert "secret" not in caplog.text
 
 

@@ -6,8 +6,11 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import weakref
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -280,3 +283,33 @@ def test_a_leaf_above_2_to_the_31_elements_in_a_part_above_2_gib(tmp_path, monke
     assert max(file.stat().st_size for file in tmp_path.glob("parts/*")) > 2**31
     held = np.asarray(jr.Subscriber(tmp_path).pull(abstract(weights), donate=True))
     assert np.array_equal(held, weights)
+
+
+def test_ready_keeps_the_sound_parts_of_a_damaged_anchor_and_rests_between_tries(
+    tmp_path, monkeypatch
+):
+    publisher = jr.Publisher(tmp_path)
+    weights = {"w": np.random.default_rng(0).integers(0, 2**32, 2**20, np.uint32)}
+    publisher.publish(weights)
+    *sound, damaged = sorted(tmp_path.glob("parts/*"))
+    intact = damaged.read_bytes()
+    damaged.write_bytes(intact[:-100] + bytes(100))
+    skipped = [0.0]  # The follower's clock runs a second for each poll.
+    clock = SimpleNamespace(monotonic=lambda: skipped[0], sleep=time.sleep)
+    monkeypatch.setattr("jaxrefit.replica.follower.time", clock)
+
+    def poll(subscriber):
+        skipped[0] += 1
+        time.sleep(0.005)
+        version = subscriber.ready()
+        futures.wait([subscriber._prefetch[1]] if subscriber._prefetch else [])
+        return version
+
+    with jr.HostSubscriber(tmp_path) as subscriber, requests() as seen:
+        assert not any(poll(subscriber) is not None for _ in range(200))
+        reads = [[key for _, key in seen].count(f"parts/{x.name}") for x in (*sound, damaged)]
+        assert len(sound) > 1 and set(reads[:-1]) == {1} and 2 <= reads[-1] <= 16
+        damaged.write_bytes(intact)
+        while poll(subscriber) is None:
+            pass
+        assert_same_bits(subscriber.pull(0), weights)

@@ -18,6 +18,7 @@ from benchmarks.services import relay_server
 from jaxrefit.core.errors import StoreError
 from jaxrefit.store.backends import Retries, Store
 from jaxrefit.store.chain import Chain
+from jaxrefit.store.relay_client import key_of
 from tests.platforms import on_platform
 from tests.support import abstract, assert_same_bits, noise, on_device, step
 from tests.sync.stores import contents, faulty_writer, intercepted, numbers, restore, unnamed_parts
@@ -126,7 +127,7 @@ class Run:
     def expire_leases(self):
         """Those of publishers that are gone, or that could not reach the relay to end them."""
         if self.redis:
-            head = f"jaxrefit:head:{self.chain.manifest_checksum(self.reported)}".encode()
+            head = key_of("head", self.chain.manifest_checksum(self.reported)).encode()
             for key in {*self.redis.keys("jaxrefit:head:*")} - {head}:
                 self.redis.delete(key)
 
@@ -270,7 +271,7 @@ class Run:
         if self.redis.type(key) == b"stream" or (
             not self.redis.exists(key) and self.rng.random() < 0.5
         ):
-            self.redis.xadd(key, {"manifest": value})
+            self.redis.xadd(key, {"checksum": value})
         else:
             self.redis.set(key, value)
         for server in self.servers:

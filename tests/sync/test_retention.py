@@ -5,13 +5,26 @@ import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from obstore.store import MemoryStore
 
 import jaxrefit as jr
+from jaxrefit.cli import main
+from jaxrefit.core.errors import StoreError
 from jaxrefit.store.backends import Store
+from jaxrefit.store.chain import Chain
 from tests.support import abstract, assert_same_bits, on_device
-from tests.sync.stores import STATES, before, failing, numbers, published, requests, unnamed_parts
+from tests.sync.stores import (
+    STATES,
+    before,
+    failing,
+    intercepted,
+    numbers,
+    published,
+    requests,
+    unnamed_parts,
+)
 
 
 @pytest.mark.parametrize("kind", ["directory", "memory"])
@@ -20,7 +33,7 @@ def test_the_last_anchors_stay_with_the_deltas_after_them(tmp_path, kind, keep, 
     url = tmp_path if kind == "directory" else MemoryStore()
     published(url, 11, anchor_every=3, keep=keep)
     assert numbers(url, "versions") == list(range(oldest, 11))
-    assert numbers(url, "anchors") == [n for n in (3, 6, 9) if n >= oldest]
+    assert numbers(url, "anchors") == [n for n in (3, 6, 9) if n >= (oldest if keep else 6)]
     assert not unnamed_parts(url)
     sub, held = jr.Subscriber(url), abstract(STATES[0])
     for version in reversed(range(oldest, 11)):
@@ -31,6 +44,61 @@ def test_the_last_anchors_stay_with_the_deltas_after_them(tmp_path, kind, keep, 
             sub.pull(held, version=oldest - 1, donate=True)
         assert_same_bits(held, STATES[oldest])
         assert sub.version == oldest
+
+
+def counting(version):
+    return {"w": (np.arange(512) < version).astype(np.int32)}
+
+
+def count_up(publisher, versions):
+    for version in versions:
+        assert publisher.publish(counting(version)).version == version
+
+
+def test_by_default_old_anchors_thin_out_and_every_version_stays(caplog):
+    url = MemoryStore()
+    count_up(pub := jr.Publisher(url, anchor_every=2), range(7))
+    assert pub.anchor() == 0  # It has a periodic one, which is now wanted for good.
+    count_up(pub, range(7, 14))
+    pub.anchor()
+    count_up(pub, range(14, 30))
+    assert numbers(url, "anchors") == [6, 13, 24, 26, 28]
+    count_up(jr.Publisher(url, anchor_every=2), range(30, 50))
+    assert numbers(url, "anchors") == [13, 32, 46, 48]
+    assert not unnamed_parts(url)
+    for version in range(50):
+        assert_same_bits(jr.HostSubscriber(url).pull(version), counting(version))
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("lost", ["versions", "parts"])
+def test_an_anchor_stays_while_it_is_the_only_way_to_its_version(tmp_path, lost):
+    count_up(pub := jr.Publisher(tmp_path, anchor_every=2), range(5))
+    next(tmp_path.glob(f"{lost}/000000000003*")).unlink()
+    count_up(pub, range(5, 15))
+    assert numbers(tmp_path, "anchors") == [4, 8, 12, 14]
+    assert_same_bits(jr.HostSubscriber(tmp_path).pull(5), counting(5))
+
+
+def test_a_pull_or_a_verify_that_thinning_overtakes_goes_on(tmp_path):
+    count_up(pub := jr.Publisher(tmp_path, anchor_every=2), range(5))
+    (anchor,) = Chain(Store(tmp_path)).anchor(2).parts
+    with before("read", anchor.key, lambda: count_up(pub, range(5, 7))):
+        assert main(["verify", str(tmp_path)]) == 0
+    (anchor,) = Chain(Store(tmp_path)).anchor(6).parts
+    with before("read", anchor.key, lambda: count_up(pub, range(7, 11))):
+        assert_same_bits(jr.HostSubscriber(tmp_path).pull(6), counting(6))
+
+
+@pytest.mark.parametrize("keep", [None, 1])
+def test_a_publisher_that_may_not_delete_says_so_once_and_goes_on(tmp_path, caplog, keep):
+    def refuse(*request):
+        raise StoreError("Access denied") from PermissionError()
+
+    with intercepted(refuse, ["delete"]):
+        count_up(jr.Publisher(tmp_path, anchor_every=2, keep=keep), range(13))
+    assert numbers(tmp_path, "anchors") == [2, 4, 6, 8, 10, 12]
+    assert ["the store will grow" in record.message for record in caplog.records] == [True]
 
 
 def test_a_subscriber_left_behind_comes_back_through_an_anchor(tmp_path, caplog):

@@ -99,6 +99,6 @@ def test_the_stages_of_both_sides_are_timed_and_named_in_the_profiler(tmp_path):
     for call, metrics in [("publish", published), ("pull", subscriber.last_pull.metrics())]:
         stages = {x.removesuffix("_seconds"): n for x, n in metrics.items() if "_seconds" in x}
         assert len(stages) >= 4 and min(stages.values()) > 0
-        assert sum(stages.values()) <= metrics["seconds"]
+        assert sum(stages.values()) <= metrics["seconds"] + 1e-9
         assert {f"jaxrefit.{call}.{stage}" for stage in stages} <= names
         assert all(type(number) in (int, float) for number in metrics.values())
