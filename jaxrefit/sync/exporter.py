@@ -1,40 +1,40 @@
 """Runs a Publisher's ``export`` a few leaves at a time, so that its whole result never exists."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
-from jaxrefit.arrays.sharding import Array, concrete_spec, spec_of
+from jaxrefit.arrays.sharding import Array, spec_of
 from jaxrefit.arrays.tree import Batch, Tree
 from jaxrefit.arrays.weights import flatten
 from jaxrefit.core.errors import InputError, MismatchError
-from jaxrefit.core.paths import Path, format_path
+from jaxrefit.core.paths import format_path
+from jaxrefit.sync.arguments import Arguments
 from jaxrefit.sync.narrowing import Narrowing
-from jaxrefit.sync.tracing import Arguments, within_budget
-
-# A program that makes some served leaves from all the trainer's, and the indices of those it makes.
-_Stage = tuple[Callable[[list[Any]], list[jax.Array]], list[int]]
+from jaxrefit.sync.runner import Part, Runner
 
 
 @dataclass(frozen=True)
 class _Exported(Tree):
-    """A tree whose ``leaves`` are those of the trainer, from which it makes each batch."""
+    """A tree whose ``leaves`` are those of the trainer, from which it makes each batch.
 
-    stages: dict[int, _Stage] = field(default_factory=dict)  # By the first index of each batch.
-    _made: dict[int, jax.Array] = field(default_factory=dict)
+    Attributes:
+        parts: Those that make each batch, by its first index.
+    """
+
+    runner: Runner
+    parts: Mapping[int, list[Part]]
 
     @property
     def is_resident(self) -> bool:
         return False
 
     def fetch(self, batch: Batch) -> Sequence[Array]:
-        if batch.indices[0] not in self._made:
-            self._made.clear()
-            program, indices = self.stages[batch.indices[0]]
-            self._made.update(zip(indices, program(list(self.leaves)), strict=True))
-        return [self._made[i] for i in batch.indices]
+        values = self.runner.run(self.parts[batch.indices[0]], self.leaves)
+        made = {value.number: value.array for value in values}
+        return [made[i] for i in batch.indices]
 
     def _reordered(self, order: list[int]) -> Tree:
         moved = next(self.paths[i][0] for n, i in enumerate(order) if n != i)
@@ -61,48 +61,20 @@ class Exporter:
         arguments = Arguments.of(weights)
         if self._plan is None or self._plan[0] != arguments.key:
             self._plan = arguments.key, self._compile(self._export, arguments, may_span)
-        plan = self._plan[1]
-        return _Exported(plan.paths, plan.specs, arguments.leaves, plan.stages)
+        return replace(self._plan[1], leaves=arguments.leaves)
 
     def _compile(
         self, export: Callable[[Any], Any], arguments: Arguments, may_span: bool
     ) -> _Exported:
         rebuild = arguments.rebuild  # The programs must not keep the first weights alive.
-        paths: list[tuple[Path, ...]] = []
-
-        @jax.jit
-        def export_all(leaves: list[Any]) -> list[jax.Array]:
-            served = flatten(export(rebuild(leaves)))
-            paths[:] = served.paths
-            for leaf, (path, *_) in zip(served.leaves, paths, strict=True):
-                if not isinstance(leaf, jax.Array):
-                    concrete_spec(leaf, path)
-            return served.leaves
-
-        # Only the compiler knows how the results are sharded on Auto axes.
-        lowered = export_all.lower(arguments.leaves)
-        outputs = zip(lowered.out_info, lowered.compile().output_shardings, paths, strict=True)
-        specs = [
-            spec_of(
-                jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-                names[0],
-                may_span=may_span,
-            )
-            for x, sharding, names in outputs
-        ]
-        plan = _Exported(list(paths), self._narrow(paths, specs), [])
-
-        def stage(batches: list[Batch]) -> _Stage:
-            indices = [i for batch in batches for i in batch.indices]
-
-            def export_some(leaves: list[Any]) -> list[jax.Array]:
-                served = export_all(leaves)  # What the others need is dead code, and is dropped.
-                return [served[i].astype(plan.specs[i].dtype) for i in indices]
-
-            return jax.jit(export_some, out_shardings=[specs[i].sharding for i in indices]), indices
-
-        sizes = {n: batch.nbytes for n, batch in enumerate(plan.batches)}
-        for run in within_budget(sizes, plan.scratch_bytes):
-            batches = [plan.batches[n] for n in run]
-            plan.stages.update(dict.fromkeys([x.indices[0] for x in batches], stage(batches)))
-        return plan
+        runner = Runner(lambda x: export(rebuild(x)), arguments.leaves, self._narrow, "export")
+        shardings = runner.shardings(arguments.leaves)
+        paths = [leaf.paths for leaf in runner.schema.leaves]
+        specs = []
+        for leaf, sharding in zip(runner.schema.leaves, shardings, strict=True):
+            result = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+            specs.append(spec_of(result, leaf.paths[0], may_span=may_span))
+        parts = {}
+        for batch in Tree(paths, specs, ()).batches:
+            parts[batch.indices[0]] = runner.parts(batch.nbytes, batch.indices, shardings)
+        return _Exported(paths, specs, (), runner, parts)

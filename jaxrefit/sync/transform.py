@@ -6,22 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
-from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.arrays.transfers import own_settings
 from jaxrefit.arrays.weights import flatten
-from jaxrefit.core.dtypes import DTYPES, Shape, itemsize_bits
+from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError
 from jaxrefit.core.paths import Path
 from jaxrefit.core.schema import Schema
-from jaxrefit.sync.copying import Target, Value, run_parts
+from jaxrefit.sync.arguments import check_jax_holds
 from jaxrefit.sync.narrowing import Narrowing
-from jaxrefit.sync.tracing import TracedTransform, check_jax_holds
+from jaxrefit.sync.runner import Runner, Value
+from jaxrefit.sync.target import Target, as_integers, from_integers
 
 _ADVICE = "The transform must give the server's paths, shapes and dtypes. End it with conform."
 
@@ -74,6 +73,7 @@ class ServerTransform:
             parts = plan.parts
         else:
             changed = set(np.flatnonzero((sums != self._sums).any(axis=1)).tolist())
+            changed |= plan.runner.mutable_inputs
             pairs = zip(plan.numbers.tolist(), target.leaves, self._served, strict=True)
             foreign = {number for number, leaf, ref in pairs if ref is None or ref() is not leaf}
             parts = [
@@ -81,9 +81,14 @@ class ServerTransform:
                 for part in plan.parts
                 if not (changed.isdisjoint(part.inputs) and foreign.isdisjoint(part.results))
             ]
-        batches = run_parts(plan.traced, parts, flatten(copy).leaves, target.tree.scratch_bytes)
+        batches = plan.runner.run_in_batches(parts, flatten(copy).leaves, target.tree.scratch_bytes)
         with own_settings():
-            weights = target.write(plan.numbers, map(plan.reshard, batches), donate=donate)
+            weights = target.write(
+                plan.numbers,
+                map(plan.reshard, batches),
+                donate=donate,
+                sources=plan.runner.captured,
+            )
         # A NumPy leaf can be written to behind our back, so it is always redone.
         self._served = [weakref.ref(x) if isinstance(x, jax.Array) else None for x in target.leaves]
         self._sums = sums.copy()
@@ -119,9 +124,9 @@ class _Plan:
             named = {path: x for info, x in zip(stored, leaves, strict=True) for path in info.paths}
             return function(named[()] if () in named else traverse_util.unflatten_dict(named))
 
-        self.traced = TracedTransform(transform, list(self.abstract.values()), Narrowing(None))
-        self.numbers = self.traced.schema.match(tree.schema, f"the transform of {source}", _ADVICE)
-        self.parts = self.traced.parts(tree.scratch_bytes)
+        self.runner = Runner(transform, list(self.abstract.values()), Narrowing(None), "transform")
+        self.numbers = self.runner.schema.match(tree.schema, f"the transform of {source}", _ADVICE)
+        self.parts = self.runner.parts(tree.scratch_bytes)
         self._shardings = {}
         for number, sharded in zip(self.numbers.tolist(), tree.specs, strict=True):
             if mesh is not None and _auto_mesh([sharded]) == mesh:
@@ -132,22 +137,12 @@ class _Plan:
         """Shards each value as its served leaf is. ``device_put`` might go through the host."""
         for n, (number, array, _) in enumerate(batch):
             sharding = self._shardings.get(number)
-            if sharding is None or not isinstance(array, jax.Array):
+            if sharding is None or not isinstance(array, jax.Array) or not array.size:
                 continue
             if not sharding.is_equivalent_to(array.sharding, array.ndim):
-                batch[n] = Value(number, _reshard_bits(array, sharding), True)
+                moved = _mover(sharding)(as_integers(array))
+                batch[n] = Value(number, from_integers(moved, array.dtype), True)
         return batch
-
-
-def _reshard_bits(array: jax.Array, sharding: NamedSharding) -> jax.Array:
-    """XLA may widen a narrow float just to move it, which rewrites NaN payloads.
-
-    So it is moved as integers, by a program of its own in which no float can be seen.
-    """
-    if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize > 2:
-        return _mover(sharding)(array)
-    words = lax.bitcast_convert_type(array, DTYPES[f"uint{itemsize_bits(array.dtype)}"])
-    return lax.bitcast_convert_type(_mover(sharding)(words), array.dtype)
 
 
 @functools.lru_cache(maxsize=256)

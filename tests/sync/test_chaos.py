@@ -32,7 +32,8 @@ class Killed(BaseException):
 
 class Server:
     def __init__(self, run):
-        self.sub = jr.Subscriber(run.url, verify_every=3, relay=run.relay_url)
+        self.name = run.relay and f"server {next(run.names)}"
+        self.sub = jr.Subscriber(run.url, verify_every=3, relay=run.relay_url, name=self.name)
         self.held, self.ledger = abstract(run.states[0]), None
 
 
@@ -44,7 +45,7 @@ class Run:
         # No lease runs out by itself here. That is left to expire_leases.
         self.relay, self.relay_url = relay, relay and f"{relay.url}?lease=1e5&timeout=0.1"
         self.redis = relay and redis.Redis.from_url(relay.url)
-        self.publishers = []
+        self.publishers, self.names = [], itertools.count()
         self.states = [noise((32, 32))]
         self.ledger = {}  # Each version's state, as its number was first committed.
         self.wrong = set()  # The versions that a faulty writer made, which a later pull may meet.
@@ -80,8 +81,8 @@ class Run:
         self.trap = None
         return bool(struck)
 
-    def restart(self):
-        keep = self.rng.choice([1, 2])
+    def restart(self, keeps=(1, 2)):
+        keep = self.rng.choice(keeps)
         self.pub = jr.Publisher(self.url, anchor_every=3, keep=keep, relay=self.relay_url)
         self.publishers.append(self.pub)
 
@@ -110,6 +111,7 @@ class Run:
             server.held, server.ledger = error.weights, None
             unusable = re.search(r"of version (\d+) in .* is unusable", str(error))
             assert int(unusable[1]) in self.wrong
+            assert server.sub.version is None
             assert np.asarray(server.held).tobytes() in (state.tobytes() for state in self.states)
             raise
         finally:
@@ -240,6 +242,78 @@ class Run:
             released.set()
         self.reach_the_head(server)
         return bool(stalled)
+
+    def thinning_fails_or_is_killed(self):
+        """With the default retention, every version stays in reach whatever befalls a deletion."""
+        self.recover()
+        self.restart(keeps=[None])
+        self.publish()
+        first, failures = self.reported, []
+
+        def fail(store, method, key, send):
+            failure = self.rng.choice([None, Killed(), StoreError("timed out"), refusal()])
+            if failure is None or self.rng.random() < 0.3:
+                send()
+            if failure is not None:
+                raise failures.append(failure) or failure
+
+        with intercepted(fail, ["delete"]):
+            for _ in range(16):
+                with contextlib.suppress(Killed):
+                    self.publish()
+        for version in self.rng.sample(range(first, self.reported + 1), 4):
+            self.pull(self.rng.choice(self.servers), version)
+        self.restart()
+        return bool(failures)
+
+    def relay_shared_with_a_copy(self):
+        """The trainer of a copy announces versions that follow this store's newest."""
+        self.recover()
+        for server in self.servers:
+            self.reach_the_head(server)
+        restore(copy := MemoryStore(), contents(self.url))
+        with jr.Publisher(copy, relay=self.relay_url) as other:
+            for n in range(self.rng.randrange(1, 4)):
+                other.publish(step(self.states[0], 0.01, seed=n), metadata={"state": -1})
+            for server in self.servers:
+                assert server.sub.wait(timeout=0) is None
+                self.pull(server)
+                assert server.sub.version == self.reported
+        return True
+
+    def relay_lags(self):
+        """As a replica that has lost its primary does, it vouches for an old version."""
+        self.recover()
+        for server in self.servers:
+            self.reach_the_head(server)
+        old = {key: self.redis.dump(key) for key in self.redis.keys()}
+        self.publish()
+        self.redis.flushall()
+        for key, value in old.items():
+            self.redis.restore(key, 0, value, replace=True)
+        server = self.rng.choice(self.servers)
+        self.pull(server)
+        assert server.sub.version == self.reported
+        return True
+
+    def relay_hears_of_a_broken_server(self):
+        self.recover()
+        server = self.rng.choice(self.servers)
+        self.reach_the_head(server)
+        self.publish()
+        with faulty_writer():
+            self.publish()
+        self.is_damaged = True
+        self.wrong.add(self.reported)
+        with contextlib.suppress(jr.RefitError):
+            self.pull(server)
+        if server.ledger is not None:
+            return False
+        # A server that counts the relay as down cannot take its report back, which then expires.
+        with contextlib.suppress(StoreError):
+            assert server.name not in self.pub.servers() or server.sub._relay._client._is_down
+            return True
+        return False
 
     def relay_flushed(self):
         return self.redis.flushall()
@@ -381,6 +455,12 @@ class Run:
             self.pull(self.rng.choice(self.servers), earlier)
 
 
+def refusal():
+    error = StoreError("access denied")
+    error.__cause__ = PermissionError()
+    return error
+
+
 def time_out(_):
     raise StoreError("timed out")
 
@@ -402,8 +482,17 @@ FAULTS = [
     Run.restored_under_the_publisher,
     Run.cleared_or_restored_for_a_new_publisher,
     Run.stalled_poll,
+    Run.thinning_fails_or_is_killed,
 ]
-RELAY_FAULTS = [Run.relay_flushed, Run.relay_down, Run.relay_stalled, *[Run.relay_wrong] * 2]
+RELAY_FAULTS = [
+    Run.relay_flushed,
+    Run.relay_down,
+    Run.relay_stalled,
+    *[Run.relay_wrong] * 2,
+    Run.relay_shared_with_a_copy,
+    Run.relay_lags,
+    Run.relay_hears_of_a_broken_server,
+]
 LONG, RELAY = pytest.mark.large, pytest.mark.relay
 
 
