@@ -286,7 +286,7 @@ class Run:
         self.recover()
         for server in self.servers:
             self.reach_the_head(server)
-        old = {key: self.redis.dump(key) for key in self.redis.keys()}
+        old = {key: self.redis.dump(key) for key in self.redis.keys("*")}
         self.publish()
         self.redis.flushall()
         for key, value in old.items():
