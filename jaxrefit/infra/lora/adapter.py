@@ -121,7 +121,13 @@ class Adapter(nnx.Module):
 
     DoRA's magnitude is kept as its distance from the norm of the base weight. So a fresh adapter
     is exactly a no-op, stays one if the base is then quantized, and survives a cast to bfloat16.
+
+    Attributes:
+        peft_widths: If PEFT held this as adapters of unequal widths, those widths, for saving it.
+            None stands for a module that had no adapter.
     """
+
+    peft_widths: tuple[int | None, ...] = ()
 
     def __init__(self, layer: Layer, settings: Settings, values: Sequence[Any], seed: Seed) -> None:
         self.settings, self.roles, self._stack_axis = settings, layer.roles, layer.stack_axis

@@ -3,11 +3,11 @@
 import collections
 import dataclasses
 import difflib
-import itertools
 import math
 import os
 import uuid
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +54,13 @@ from jaxrefit.infra.lora.peft_format import (
     to_factors,
     to_tensors,
 )
+from jaxrefit.infra.lora.peft_fused import (
+    Cut,
+    cut_columns,
+    is_gpt_oss,
+    joined_columns,
+    nesting_order,
+)
 from jaxrefit.infra.lora.peft_whole import (
     Parameter,
     changed_base,
@@ -65,9 +72,20 @@ from jaxrefit.infra.surgery import M, Pattern, Site, operate
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_VERSION = "jaxrefit.adapter/1"
+# Version 2 is for packed experts. It nests them as transformers does, and may interleave them.
+_VERSION_1 = "jaxrefit.adapter/1"
+_VERSION_2 = "jaxrefit.adapter/2"
+_INTERLEAVED = "jaxrefit.interleaved"
 _SUFFIXES = (*LINEAR, *EMBEDDING, MAGNITUDE, *BASE)
 _WHOLE = ("weight", "bias")
+
+
+class _Files(NamedTuple):
+    """What an adapter directory holds. ``metadata`` is that of the weights file."""
+
+    tensors: dict[str, np.ndarray]
+    metadata: dict[str, str]
+    config: str
 
 
 def save_peft_adapter(
@@ -80,6 +98,7 @@ def save_peft_adapter(
     overwrite: bool = False,
     modules_to_save: Pattern | None = None,
     lora_alpha: float | None = None,
+    interleaved: bool | None = None,
 ) -> None:
     """Writes the adapters of ``model`` as a directory that PEFT and vLLM load.
 
@@ -98,7 +117,8 @@ def save_peft_adapter(
         model: It has adapters, which may be Qwix's.
         rename: Maps a layer's dotted path to its name in the PyTorch model. For stacked layers,
             ``*`` in that name stands for the layer's number. A list of names cuts the weight into
-            that many modules: its experts, or else equal shares of its outputs.
+            that many modules: its experts, or else equal shares of its outputs. For unequal
+            shares, return a mapping from each name to its number of outputs.
         tied_head: Needed only if an embedding has an adapter. If the model also uses that table
             as its head, the head's name in the PyTorch model, such as ``"lm_head"``; else False.
         base_model: Recorded as ``base_model_name_or_path``.
@@ -106,18 +126,25 @@ def save_peft_adapter(
         modules_to_save: Chooses layers and norms that were trained whole, to be stored too.
             Those that ``load_peft_adapter`` replaced are stored in any case.
         lora_alpha: The ``alpha`` of Qwix's adapters, if the model no longer holds its provider.
+        interleaved: Whether expert weights that share a name take turns in PyTorch's parameter, as
+            in gpt-oss, or stand side by side. None interleaves them if ``base_model`` or a class
+            of the model names gpt-oss.
     """
-    _check_options(rename, tied_head)
+    _check_options(rename, tied_head, interleaved)
     if not isinstance(base_model, str | None):
         raise InputError(f"base_model: expected a model's name, found {base_model!r}.")
     overwrite = check_flag("overwrite", overwrite)
-    tensors, config = _contents(model, rename, tied_head, modules_to_save, lora_alpha, base_model)
+    if interleaved is None:
+        interleaved = is_gpt_oss(model, [base_model])
+    files = _contents(
+        model, rename, tied_head, modules_to_save, lora_alpha, base_model, interleaved
+    )
     group = all_processes("peft") if any(map(spans_processes, flatten(model).leaves)) else Group()
     with group.call():
         group.run_on_leader(
             "write",
             None,
-            lambda _: _write(resolve(path), tensors, config, overwrite),
+            lambda _: _write(resolve(path), files, overwrite),
             after_long_work=True,
         )
 
@@ -132,6 +159,7 @@ def load_peft_adapter(
     rngs: nnx.Rngs | None = None,
     copy: bool = False,
     lora_alpha: float | None = None,
+    interleaved: bool | None = None,
 ) -> M:
     """Returns ``model`` with the adapters of a PEFT directory, and with their settings.
 
@@ -150,11 +178,20 @@ def load_peft_adapter(
         rngs: Seeds dropout. None is ``nnx.Rngs(0)``.
         copy: Also copies the base weights, so that donating the result spares ``model``.
         lora_alpha: As for ``save_peft_adapter``.
+        interleaved: As for ``save_peft_adapter``. None follows a directory that jaxrefit saved.
+            For another, it looks for gpt-oss in the config's base model and in the model's classes.
     """
-    _check_options(rename, tied_head)
+    _check_options(rename, tied_head, interleaved)
     directory, dtype = resolve(path), check_dtype(param_dtype)
-    config, (modules, whole) = PeftConfig(directory / _CONFIG), _read(directory)
-    loader = _Loader(config, modules, rename, tied_head, dtype, Seed.drawn_from(rngs))
+    config = PeftConfig(directory / _CONFIG)
+    modules, whole, metadata = _read(directory)
+    version = metadata.get("jaxrefit")
+    if interleaved is None and version is None:
+        interleaved = is_gpt_oss(model, config.base_names)
+    elif interleaved is None:
+        interleaved = metadata.get(_INTERLEAVED) == "true"
+    packing = _Packing(interleaved, as_transformers=version != _VERSION_1)
+    loader = _Loader(config, modules, rename, tied_head, dtype, Seed.drawn_from(rngs), packing)
     with operate(model, copy=copy) as result:
         load_whole_modules(result, whole, config, rename, tied_head)
         with operate(result) as plain:
@@ -167,14 +204,16 @@ def load_peft_adapter(
     return result
 
 
-def _check_options(rename: object, tied_head: object) -> None:
+def _check_options(rename: object, tied_head: object, interleaved: object) -> None:
+    if interleaved is not None:
+        check_flag("interleaved", interleaved)
     if rename is not None and not callable(rename):
         raise InputError(f"rename: expected a function from a path to a name, found {rename!r}.")
     if not (tied_head is None or tied_head is False or (isinstance(tied_head, str) and tied_head)):
         raise InputError(f"tied_head: expected a name, False or None, found {tied_head!r}.")
 
 
-def _names(site: Site, attribute: str, rename: Rename | None) -> list[str | list[str]]:
+def _names(site: Site, attribute: str, rename: Rename | None) -> list[str | Cut]:
     """PEFT's name for a weight, from each of its paths, with ``*`` still in it."""
     own = (attribute,) if has_several_weights(site.module) else ()
     return [renamed(".".join((*path, *own)), rename) for path in site.paths]
@@ -193,19 +232,6 @@ def _packed_with(layer: Layer, name: str, rename: Rename | None) -> list[Layer]:
     return joined or [layer]
 
 
-def _shares(layer: Layer, names: list[str]) -> int:
-    """How many outputs each of the modules that a weight is cut into has."""
-    experts, outputs = layer.size("b"), layer.size("o")
-    if len(names) != experts if "b" in layer.roles else outputs % len(names):
-        what = (
-            f"a name for each of its {experts} matrices"
-            if "b" in layer.roles
-            else f"a number of names that divides its {outputs} outputs"
-        )
-        raise InputError(f"rename: for {layer.name}, expected {what}, found {len(names)}.")
-    return outputs if "b" in layer.roles else outputs // len(names)
-
-
 def _contents(
     model: nnx.Module,
     rename: Rename | None,
@@ -213,14 +239,14 @@ def _contents(
     modules_to_save: Pattern | None,
     lora_alpha: float | None,
     base_model: str | None,
-) -> tuple[dict[str, np.ndarray], str]:
-    """The tensors and the config of an adapter directory."""
+    interleaved: bool,
+) -> _Files:
     with operate(model) as converted:
         qwix.convert(converted, lora_alpha, base_values=False)
     settings: dict[str, Settings] = {}
     modules: dict[str, Tensors] = {}
     parameters: dict[str, list[str]] = collections.defaultdict(list)  # By their module.
-    for layer, name, adapter, is_parameter in _named_adapters(converted, rename):
+    for layer, name, adapter, is_parameter in _named_adapters(converted, rename, interleaved):
         found = {name: to_tensors(adapter, embedding=layer.is_embedding)}
         if layer.is_embedding and _has_head(layer, adapter.settings, tied_head):
             found[str(tied_head)] = as_head(found[name])
@@ -232,6 +258,7 @@ def _contents(
             parameters[name.rpartition(".")[0]].append(name)
     for module, names in parameters.items():
         # PEFT wraps a module once for each of its parameters, the first of them innermost.
+        names.sort(key=nesting_order)
         for depth, name in enumerate(reversed(names)):
             modules[module + ".base_layer" * depth] = modules.pop(name)
     whole = whole_modules(converted, modules_to_save, rename, tied_head, settings)
@@ -241,28 +268,33 @@ def _contents(
         for suffix, tensor in tensors.items()
     }
     packed = [name for names in parameters.values() for name in names]
-    return flat, config_text(settings, packed, list(whole), base_model)
+    metadata = {"format": "pt", "jaxrefit": _VERSION_1}
+    if packed:
+        metadata |= {"jaxrefit": _VERSION_2, _INTERLEAVED: "true" if interleaved else "false"}
+    return _Files(flat, metadata, config_text(settings, packed, list(whole), base_model))
 
 
 def _named_adapters(
-    model: nnx.Module, rename: Rename | None
+    model: nnx.Module, rename: Rename | None, interleaved: bool
 ) -> Iterator[tuple[Layer, str, LowRank, bool]]:
     """Each adapter as PEFT sees it, with its name, and whether that names a parameter."""
     adapted = adapted_layers(model)
     on_host = {(id(x.module), x.attribute): from_adapter(x, adapter) for x, adapter in adapted}
-    for layer, _ in adapted:
+    for layer, own in adapted:
         if (id(layer.module), layer.attribute) not in on_host:
             continue  # It went out with another weight of its layer.
         name = _names(layer.site, layer.attribute, rename)[0]
-        if isinstance(name, list):
-            width = _shares(layer, name)
+        if isinstance(name, Cut):
+            known = own.peft_widths if len(own.peft_widths) == len(name.names) else ()
+            if known.count(None) > 1 and name.widths is None:
+                raise InputError(
+                    f"rename: for {layer.name}, expected a mapping from names to widths, found a "
+                    "list. Its modules differ in width, and the loaded adapter did not tell all."
+                )
+            columns = cut_columns(layer, name, known)
             for n, whole in enumerate(on_host[id(layer.module), layer.attribute]):
-                for k, part in enumerate(name):
-                    share = (
-                        whole.matrix(k)
-                        if "b" in layer.roles
-                        else whole.outputs(k * width, (k + 1) * width)
-                    )
+                for k, part in enumerate(name.names):
+                    share = whole.matrix(k) if "b" in layer.roles else whole.outputs(columns[k])
                     yield layer, numbered(part, n), share, False
             continue
         is_parameter = _is_parameter(name, layer)
@@ -275,7 +307,7 @@ def _named_adapters(
         stacks = [on_host.pop((id(x.module), x.attribute), None) for x in joined]
         for n in range(math.prod(layer.stack)):
             parts = [stack[n] if stack else None for stack in stacks]
-            adapter = join_outputs(parts, [x.size("o") for x in joined])
+            adapter = join_outputs(parts, joined_columns(joined, interleaved))
             yield layer, numbered(name, n), adapter, is_parameter
 
 
@@ -295,6 +327,19 @@ def _has_head(layer: Layer, settings: Settings, tied_head: str | bool | None) ->
     return True
 
 
+class _Packing(NamedTuple):
+    """How a file holds packed experts.
+
+    Attributes:
+        interleaved: Whether weights that share a parameter take turns in its outputs.
+        as_transformers: Whether a module's parameters are nested in the order of transformers.
+            In version 1 they are in the order of the model's own weights.
+    """
+
+    interleaved: bool
+    as_transformers: bool
+
+
 class _Loader:
     """Finds the layer for each adapter of a file. ``_modules`` holds those that have none yet."""
 
@@ -306,7 +351,9 @@ class _Loader:
         tied_head: str | bool | None,
         dtype: np.dtype,
         seed: Seed,
+        packing: _Packing,
     ) -> None:
+        self._packing = packing
         self._config, self._modules, self._rename = config, modules, rename
         self._tied_head, self._dtype, self._seed = tied_head, dtype, seed
         self._packed: dict[str, LowRank] = {}  # Several of our weights may share one of these.
@@ -316,9 +363,12 @@ class _Loader:
         weights = [*known_weights(model), *((x.site, x.attribute) for x in more)]
         unique = {(id(site.module), attribute): (site, attribute) for site, attribute in weights}
         loaded, known = [], []
-        for site, attribute in unique.values():
+        in_order = list(unique.values())
+        if self._packing.as_transformers:  # Parameters of one shape are told apart by this alone.
+            in_order.sort(key=self._nesting_order)
+        for site, attribute in in_order:
             for name in _names(site, attribute, self._rename):
-                first = [numbered(x, 0) for x in ([name] if isinstance(name, str) else name)]
+                first = [numbered(x, 0) for x in ([name] if isinstance(name, str) else name.names)]
                 known += first
                 if any(map(self._has, first)):
                     layer = Layer.at(site, attribute)
@@ -334,6 +384,11 @@ class _Loader:
         check_unwrapped(model, [layer.site for layer, _ in loaded])
         return loaded
 
+    def _nesting_order(self, weight: tuple[Site, str]) -> int:
+        site, attribute = weight
+        name = _names(site, attribute, self._rename)[0]
+        return nesting_order(name) if isinstance(name, str) else 0
+
     def _has(self, name: str) -> bool:
         return name in self._packed or bool(self._keys(name))
 
@@ -344,7 +399,8 @@ class _Loader:
         wrappers = (name.rpartition(".")[0] + ".base_layer" * depth for depth in range(8, -1, -1))
         return [key for key in wrappers if key in self._modules]
 
-    def _adapter(self, layer: Layer, name: str | list[str]) -> Adapter:
+    def _adapter(self, layer: Layer, name: str | Cut) -> Adapter:
+        widths = self._widths(name) if isinstance(name, Cut) and "b" not in layer.roles else []
         table = self._modules.get(name) if layer.is_embedding and isinstance(name, str) else None
         stack = [self._one_layer(layer, name, n) for n in range(math.prod(layer.stack))]
         found = [one for one in stack if one is not None]
@@ -359,28 +415,39 @@ class _Loader:
                 settings, lookup_only=not self._take_head(layer, table, settings)
             )
         adapter = Adapter(layer, settings, to_factors(layer, found, self._dtype), self._seed)
+        if widths and any(width and width * len(widths) != layer.size("o") for width in widths):
+            adapter.peft_widths = tuple(widths)
         adapter.eval()
         return adapter
 
-    def _one_layer(self, layer: Layer, name: str | list[str], n: int) -> LowRank | None:
-        if isinstance(name, list):
-            width, is_batch = _shares(layer, name), "b" in layer.roles
-            parts = [
-                self._take(numbered(part, n), layer, n, 1, slice(k * width, (k + 1) * width))
-                for k, part in enumerate(name)
-            ]
-            if all(part is None for part in parts):
+    def _widths(self, cut: Cut, n: int = 0) -> list[int | None]:
+        """The outputs of each module's adapter in the file, or None where it has none."""
+        widths = []
+        for name in cut.names:
+            factor = self._modules.get(numbered(name, n), {}).get(LINEAR[1])
+            widths.append(len(factor) if factor is not None and factor.ndim == 2 else None)
+        return widths
+
+    def _one_layer(self, layer: Layer, name: str | Cut, n: int) -> LowRank | None:
+        if isinstance(name, Cut):
+            if not any(self._has(numbered(part, n)) for part in name.names):
                 return None
-            return join_matrices(parts) if is_batch else join_outputs(parts, [width] * len(parts))
-        joined, own = _packed_with(layer, name, self._rename), numbered(name, n)
-        stops = list(itertools.accumulate(x.size("o") for x in joined))
-        whole = self._packed.get(own) if "*" in name or not n else None
-        whole = whole or self._take(own, layer, n, layer.size("b"), slice(0, stops[-1]))
+            columns = cut_columns(layer, name, self._widths(name, n))
+            parts = [
+                self._take(numbered(part, n), layer, n, 1, own)
+                for part, own in zip(name.names, columns, strict=True)
+            ]
+            return join_matrices(parts) if "b" in layer.roles else join_outputs(parts, columns)
+        joined = _packed_with(layer, name, self._rename)
+        key = numbered(name, n)
+        outputs = sum(x.size("o") for x in joined)
+        whole = self._packed.get(key) if "*" in name or not n else None
+        whole = whole or self._take(key, layer, n, layer.size("b"), slice(0, outputs))
         if whole is None or len(joined) == 1:
             return whole
-        self._packed[own] = whole
-        stop = stops[[x.attribute for x in joined].index(layer.attribute)]
-        return whole.outputs(stop - layer.size("o"), stop)
+        self._packed[key] = whole
+        columns = joined_columns(joined, self._packing.interleaved)
+        return whole.outputs(columns[[x.attribute for x in joined].index(layer.attribute)])
 
     def _take(self, name: str, layer: Layer, n: int, matrices: int, rows: slice) -> LowRank | None:
         """Removes a module's adapter from the file's. ``rows`` are the outputs that it has."""
@@ -432,8 +499,8 @@ def _check_base(name: str, tensors: Tensors, layer: Layer, n: int, rows: slice) 
             raise changed_base(f"{name}.{suffix}", layer.site)
 
 
-def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors]]:
-    """The tensors of the adapters, and those of whole modules, each by module."""
+def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors], dict[str, str]]:
+    """The tensors of the adapters and those of whole modules, each by module, and the metadata."""
     if not (directory / _WEIGHTS).exists() and (directory / "adapter_model.bin").exists():
         raise InputError(
             f"{directory}: expected {_WEIGHTS}, found adapter_model.bin, a pickle, which can run "
@@ -442,9 +509,10 @@ def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors]]:
     modules: dict[str, Tensors] = {}
     whole: dict[str, Tensors] = {}
     with safetensors_io.Reader(directory / _WEIGHTS) as reader:
-        if (version := reader.metadata.get("jaxrefit", _VERSION)) != _VERSION:
+        version = reader.metadata.get("jaxrefit")
+        if version not in (None, _VERSION_1, _VERSION_2):
             raise CorruptError(
-                f"{reader.path}: expected {_VERSION}, found {version}. Upgrade jaxrefit."
+                f"{reader.path}: expected up to {_VERSION_2}, found {version}. Upgrade jaxrefit."
             )
         for key, info in reader.tensors.items():
             suffixes = _SUFFIXES if ".lora_" in key else (*BASE, *_WHOLE)
@@ -460,12 +528,10 @@ def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors]]:
             group.setdefault(key[len(_PREFIX) : -len(suffix) - 1], {})[suffix] = reader.view(key)
     if not modules:
         raise MismatchError(f"{directory / _WEIGHTS}: expected adapters, found no tensors of one.")
-    return modules, whole
+    return modules, whole, reader.metadata
 
 
-def _write(
-    directory: Location, tensors: dict[str, np.ndarray], config: str, overwrite: bool
-) -> None:
+def _write(directory: Location, files: _Files, overwrite: bool) -> None:
     """The old config is removed first and the new one added last, so the two files always agree."""
     with reporting(directory):
         if not overwrite and any((directory / name).exists() for name in (_CONFIG, _WEIGHTS)):
@@ -476,8 +542,8 @@ def _write(
     try:
         directory.mkdir(parents=True, exist_ok=True)
         try:
-            safetensors_io.write(drafts[_WEIGHTS], tensors, {"format": "pt", "jaxrefit": _VERSION})
-            write_durably(drafts[_CONFIG], config.encode())
+            safetensors_io.write(drafts[_WEIGHTS], files.tensors, files.metadata)
+            write_durably(drafts[_CONFIG], files.config.encode())
             (directory / _CONFIG).unlink(missing_ok=True)
             for name, draft in drafts.items():
                 move(draft, directory / name)

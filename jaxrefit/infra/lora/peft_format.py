@@ -1,7 +1,6 @@
 """PEFT's form of an adapter: ``adapter_config.json``, and the tensors of each module."""
 
 import collections
-import itertools
 import json
 import logging
 import re
@@ -13,7 +12,7 @@ import msgspec
 import numpy as np
 
 from jaxrefit.core.dtypes import Shape
-from jaxrefit.core.errors import InputError, MismatchError, StoreError, check_flag
+from jaxrefit.core.errors import InputError, MismatchError, StoreError, check_count, check_flag
 from jaxrefit.files.access import parse_object, read_limited
 from jaxrefit.files.buckets import Location
 from jaxrefit.infra.layers import Layer
@@ -26,6 +25,7 @@ from jaxrefit.infra.lora.adapter import (
     check_rank,
     factor_places,
 )
+from jaxrefit.infra.lora.peft_fused import Cut
 from jaxrefit.infra.placement import compute, gathered, has_values, put
 from jaxrefit.infra.surgery import Site
 
@@ -78,6 +78,11 @@ class PeftConfig:
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{entry}") for entry in self._names("target_parameters"))
+
+    @property
+    def base_names(self) -> list[object]:
+        """What the file records of its base model: its name and its class."""
+        return [self._values.get(key) for key in ("base_model_name_or_path", "auto_mapping")]
 
     @property
     def may_swap_experts(self) -> bool:
@@ -170,8 +175,9 @@ def _read(path: Location) -> dict[str, Any]:
         raise InputError(f"{path}: expected a JSON object: {error}.") from None
 
 
-# Maps our path to the name in PyTorch, or to the names of the modules that our weight is cut into.
-Rename = Callable[[str], str | Sequence[str]]
+# Maps our path to the name in PyTorch, or to the names of the modules that our weight is cut into,
+# which may come with their widths.
+Rename = Callable[[str], str | Sequence[str] | Mapping[str, int]]
 Tensors = dict[str, np.ndarray]  # Those of one module, by suffix.
 
 LINEAR = ("lora_A.weight", "lora_B.weight")
@@ -180,13 +186,20 @@ MAGNITUDE = "lora_magnitude_vector"
 BASE = ("base_layer.weight", "base_layer.bias")
 
 
-def renamed(path: str, rename: Rename | None) -> str | list[str]:
+def renamed(path: str, rename: Rename | None) -> str | Cut:
     name = path if rename is None else rename(path)
     if isinstance(name, str):
         return name
-    if not (isinstance(name, list | tuple) and name and all(isinstance(x, str) for x in name)):
-        raise InputError(f"rename: expected a string or a list of them for {path}, found {name!r}.")
-    return list(name)
+    is_several = isinstance(name, list | tuple | Mapping) and len(name) > 0
+    if not (is_several and all(isinstance(x, str) for x in name)):
+        raise InputError(
+            f"rename: expected a string, a list of them or a mapping from them to widths for "
+            f"{path}, found {name!r}."
+        )
+    if not isinstance(name, Mapping):
+        return Cut(tuple(name), None)
+    widths = [check_count(f"rename: the width of {key}", name[key], 1) for key in name]
+    return Cut(tuple(name), tuple(widths))
 
 
 def numbered(name: str, n: int) -> str:
@@ -216,9 +229,9 @@ class LowRank(NamedTuple):
     magnitude: np.ndarray | None
     settings: Settings
 
-    def outputs(self, start: int, stop: int) -> "LowRank":
-        magnitude = None if self.magnitude is None else self.magnitude[:, start:stop]
-        return self._replace(b=self.b[..., start:stop], magnitude=magnitude)
+    def outputs(self, columns: slice) -> "LowRank":
+        magnitude = None if self.magnitude is None else self.magnitude[:, columns]
+        return self._replace(b=self.b[..., columns], magnitude=magnitude)
 
     def matrix(self, n: int) -> "LowRank":
         magnitude = None if self.magnitude is None else self.magnitude[n : n + 1]
@@ -232,8 +245,8 @@ class LowRank(NamedTuple):
         return LowRank(a, b, self.magnitude, settings)
 
 
-def join_outputs(parts: Sequence[LowRank | None], widths: Sequence[int]) -> LowRank:
-    """One adapter for matrices that stand side by side. None is a matrix that has no adapter.
+def join_outputs(parts: Sequence[LowRank | None], columns: Sequence[slice]) -> LowRank:
+    """One adapter for matrices that each take some ``columns``. None is one without an adapter.
 
     Parts with equal ``a`` keep their rank. Otherwise the ranks add up, and ``b`` is block-diagonal.
     """
@@ -244,16 +257,17 @@ def join_outputs(parts: Sequence[LowRank | None], widths: Sequence[int]) -> LowR
     shared = all(np.array_equal(part.a, first.a) for part in present)
     a = first.a if shared else np.concatenate([part.a for part in present], -1)
     settings = first.settings.at_rank(a.shape[-1])
-    b = np.zeros((len(a), settings.rank, sum(widths)), np.result_type(first.b, np.float32))
-    magnitude = np.full((len(a), sum(widths)), np.nan, np.float32) if settings.dora else None
+    outputs = max(own.stop for own in columns)
+    b = np.zeros((len(a), settings.rank, outputs), np.result_type(first.b, np.float32))
+    magnitude = np.full((len(a), outputs), np.nan, np.float32) if settings.dora else None
     row = 0
-    for part, stop, width in zip(parts, itertools.accumulate(widths), widths, strict=True):
+    for part, own in zip(parts, columns, strict=True):
         if part is not None:
             rank, ratio = part.settings.rank, part.settings.scale / first.settings.scale
-            b[:, row : row + rank, stop - width : stop] = part.b.astype(b.dtype) * ratio
+            b[:, row : row + rank, own] = part.b.astype(b.dtype) * ratio
             row += 0 if shared else rank
             if magnitude is not None:
-                magnitude[:, stop - width : stop] = part.magnitude
+                magnitude[:, own] = part.magnitude
     return LowRank(a, b, magnitude, settings)
 
 
