@@ -18,6 +18,7 @@ if typing.TYPE_CHECKING:
         SupersededError,
     )
     from jaxrefit.delta.codec import apply_delta, encode_delta
+    from jaxrefit.export.fake_quantization import fake_quantize_layers
     from jaxrefit.infra import (
         LayerCost,
         LayerCosts,
@@ -111,6 +112,7 @@ __all__ = [
     "encode_delta",
     "export",
     "extract_static_parameters",
+    "fake_quantize_layers",
     "fold_lora",
     "get_dot_general_by_bits",
     "get_gradient_checkpoint_policy",
@@ -146,6 +148,7 @@ _MODULES = {  # Every other name is from `infra`.
     "copy_weights": "sync.copying",
     "digest": "arrays.digest",
     "encode_delta": "delta.codec",
+    "fake_quantize_layers": "export.fake_quantization",
     "load_checkpoint": "checkpoint",
     "save_checkpoint": "checkpoint",
 }

@@ -3,8 +3,9 @@
 from jaxrefit.export.formats.feed import Feed, FeedReport
 from jaxrefit.export.formats.hf import save_version
 from jaxrefit.export.mapping import apply, cast, chain, conform, rename, tie
+from jaxrefit.export.quantized import fp8_blocks, quantize_like
 from jaxrefit.export.shapes import fuse, pad, repeat, reshape, split, stack, transpose, unstack
-from jaxrefit.export.surgeries import adapters, dequantize, fold_lora, fp8_blocks, quantize
+from jaxrefit.export.surgeries import adapters, dequantize, fold_lora, quantize
 
 __all__ = [
     "Feed",
@@ -20,6 +21,7 @@ __all__ = [
     "fuse",
     "pad",
     "quantize",
+    "quantize_like",
     "rename",
     "repeat",
     "reshape",

@@ -55,7 +55,7 @@ def cast(dtype: DTypeLike | Mapping[str, DTypeLike | None]) -> Transform:
     def transform(weights: Any) -> Any:
         flat = flatten(clone_modules(weights))
         dtypes = narrow.dtypes(flat.paths, [getattr(leaf, "dtype", None) for leaf in flat.leaves])
-        return flat.rebuild(list(map(_converted, flat.leaves, dtypes)))
+        return flat.rebuild(list(map(converted, flat.leaves, dtypes)))
 
     return transform
 
@@ -157,7 +157,7 @@ def conform(server: Any) -> Transform:
                     "in the given weights. Rename one of them to None."
                 )
             castable = hasattr(leaf, "dtype") and can_cast(leaf.dtype, like.dtype)
-            leaves[present[0]] = _converted(leaf, like.dtype) if castable else leaf
+            leaves[present[0]] = converted(leaf, like.dtype) if castable else leaf
         used = {id(given[name]) for name in leaves}  # A tied leaf's other names are no loss.
         extra = {name: leaf for name, leaf in given.items() if id(leaf) not in used}
         found = schema_of([([name], leaf) for name, leaf in (leaves | extra).items()])
@@ -206,7 +206,7 @@ def _not_an_array(where: str, leaf: Any) -> InputError:
     return InputError(f"{where}: expected an array, found {type(leaf).__name__}. {_EQUINOX}")
 
 
-def _converted(leaf: Any, dtype: Any) -> Any:
+def converted(leaf: Any, dtype: Any) -> Any:
     if dtype is None or dtype == leaf.dtype:
         return leaf
     if isinstance(leaf, jax.ShapeDtypeStruct):

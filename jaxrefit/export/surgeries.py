@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.arrays.weights import has_modules
-from jaxrefit.core.errors import InputError, check_count, shown
+from jaxrefit.core.errors import InputError, shown
 from jaxrefit.export import trees
 from jaxrefit.export.mapping import Transform
 from jaxrefit.infra.layers import check_roles
 from jaxrefit.infra.lora import apply
 from jaxrefit.infra.lora.adapter import check_alpha
 from jaxrefit.infra.quantization import (
+    OWN_BLOCK_SIZE,
     check_quantization,
     dequantize_linear_layers,
     quantize_linear_layers,
@@ -65,7 +66,7 @@ def fold_lora(
 def quantize(
     *,
     method: str | None = "int8",
-    block_size: int = 256,
+    block_size: int = OWN_BLOCK_SIZE,
     quantization_pattern: Pattern | None = None,
 ) -> Transform:
     """Quantizes, for a server whose weights went through the same transform.
@@ -110,25 +111,3 @@ def dequantize() -> Transform:
         return trees.dequantize_tree(weights)
 
     return transform
-
-
-def fp8_blocks(*, block_size: int = 128, quantization_pattern: Pattern | None = None) -> Transform:
-    """Quantizes tensors that have Hugging Face names, as its block-wise fp8 checkpoints are.
-
-    Each ``weight`` becomes ``float8_e4m3fn``. It gains a float32 ``weight_scale_inv``, with one
-    number for each square block, by which that block is multiplied.
-
-    >>> import numpy as np
-    >>> tensors = fp8_blocks()({"q_proj": {"weight": np.ones((256, 128))}})
-    >>> tensors["q_proj"]["weight"].dtype, tensors["q_proj"]["weight_scale_inv"].shape
-    (dtype(float8_e4m3fn), (2, 1))
-
-    Args:
-        block_size: The side of a block. The last block of an axis may be short.
-        quantization_pattern: Chooses tensors by name. None takes every projection and expert, and
-            leaves the embeddings, ``lm_head`` and the routers.
-    """
-    block_size = check_count("block_size", block_size, 1)
-    if quantization_pattern is not None:
-        compile_patterns(quantization_pattern, "quantization_pattern")
-    return lambda weights: trees.fp8_tree(weights, block_size, quantization_pattern)

@@ -10,43 +10,37 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx, traverse_util
+from flax import nnx
 from flax.core.meta import AxisMetadata
-from jax import lax
 
 from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.arrays.weights import Flat, flatten, to_path
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError, MismatchError
-from jaxrefit.infra.compressed import grouped, is_float_matrix, is_spared, ungrouped
+from jaxrefit.infra.compressed import is_float_matrix, is_spared
 from jaxrefit.infra.lora import algebra
 from jaxrefit.infra.lora.scales import scales_by_path
-from jaxrefit.infra.placement import Placement, compute, sharding_of
-from jaxrefit.infra.quantization import QuantizedArray, as_float32, check_finite
+from jaxrefit.infra.placement import compute, sharding_of
+from jaxrefit.infra.quantization import QuantizedArray
 from jaxrefit.infra.surgery import Pattern, Site, select
 
 _LINEAR = re.compile(r"(.*\.)?kernel|(?!.*embed)(.*\.)?weight")
-# The projections of a Hugging Face model, less the head and the routers, and its packed experts.
-_HF_PROJECTION = re.compile(
-    r"(?!.*embed|.*\b(lm_head|gate|shared_expert_gate|router)\.)(.*\.)?(weight|experts\.\w+_proj)"
-)
 _FACTOR = re.compile(
     r"(?P<weight>.+)_lora(?P<node>\.lora)?_a|(?P<layer>(.*?\.)??)(?P<lora>lora\.)?lora_a"
 )
 _WEIGHT_NAMES = ("kernel", "weight", "embedding", "w", "input_embedding")
-_FP8_MAX = 448.0
 
 
 def quantize_tree(tree: PyTree, method: str, block_size: int, pattern: Pattern | None) -> PyTree:
     flat = flatten(tree)
     leaves = list(flat.leaves)
-    for n, name in _choose(flat, pattern, _LINEAR.fullmatch, "a `kernel` or a `weight`"):
+    for n, name in choose_matrices(flat, pattern, _LINEAR.fullmatch, "a `kernel` or a `weight`"):
         shape, key = leaves[n].shape, name.rpartition(".")[2]
         inputs = range(1 - len(shape), 0) if key == "weight" else range(-len(shape), -1)
         axis = -1 if key.endswith("embedding") else max(reversed(inputs), key=shape.__getitem__)
-        leaves[n] = QuantizedArray.of(name, leaves[n], method, axis, block_size)
+        # The axes before a kernel's blocks are taken to count layers or experts.
+        matrix_axes = tuple(range(axis if key == "kernel" else -len(shape), 0))
+        leaves[n] = QuantizedArray.of(name, leaves[n], method, axis, block_size, matrix_axes)
     return flat.rebuild(leaves)
 
 
@@ -60,43 +54,7 @@ def dequantize_tree(tree: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, dense)
 
 
-def fp8_tree(tree: PyTree, block_size: int, pattern: Pattern | None) -> dict[str, Any]:
-    flat = flatten(tree)
-    result = {
-        path: leaf for paths, leaf in zip(flat.paths, flat.leaves, strict=True) for path in paths
-    }
-
-    def is_projection(name: str) -> bool:
-        rank = 2 if name.endswith("weight") else 3  # A `weight` with more axes is a convolution's.
-        return bool(_HF_PROJECTION.fullmatch(name)) and ranks[name] == rank
-
-    ranks = {".".join(path): np.ndim(leaf) for path, leaf in result.items()}
-    for n, name in _choose(flat, pattern, is_projection, "a projection under Hugging Face names"):
-        weight = flat.leaves[n]
-        blocks = (*weight.shape[:-2], *(math.ceil(size / block_size) for size in weight.shape[-2:]))
-        place = Placement.of(weight)
-        shardings = place.sharding, place.derive(blocks, range(weight.ndim)).sharding
-        codes, scales = compute(_fp8_blocks, [weight], shardings, block=block_size)
-        check_finite(name, scales)
-        for *parent, key in flat.paths[n]:
-            result[*parent, key], result[*parent, f"{key}_scale_inv"] = codes, scales
-    return traverse_util.unflatten_dict(result)
-
-
-def _fp8_blocks(weight: jax.Array, *, block: int) -> tuple[jax.Array, jax.Array]:
-    rows, columns = weight.shape[-2:]
-    blocks = grouped(grouped(as_float32(weight), -1, min(block, columns)), -3, min(block, rows))
-    largest = abs(blocks).max((-3, -1), keepdims=True)
-    # With 8 significant bits a scale rarely changes, and so its block's codes stay out of a delta.
-    scales = lax.reduce_precision(largest / _FP8_MAX, 8, 7)
-    is_finite = jnp.isfinite(blocks).all((-3, -1), keepdims=True)
-    scales = jnp.where(is_finite, jnp.where(scales == 0, 1, scales), jnp.nan)
-    scaled = (blocks / scales).clip(-_FP8_MAX, _FP8_MAX)  # float8_e4m3fn overflows to NaN.
-    codes = ungrouped(ungrouped(scaled, -3, rows), -1, columns).astype(jnp.float8_e4m3fn)
-    return codes, scales.squeeze((-3, -1))
-
-
-def _choose(
+def choose_matrices(
     flat: Flat, pattern: Pattern | None, is_usual: Callable[[str], object], usual: str
 ) -> list[tuple[int, str]]:
     """The number and the name of each chosen matrix. A pattern may match it or its layer."""

@@ -26,6 +26,7 @@ from jaxrefit.files.access import (
 )
 from jaxrefit.files.buckets import BucketPath, Location, PathLike
 from jaxrefit.files.safetensors_io import TensorInfo
+from jaxrefit.hf.quantized import check_against_config, check_scale_format
 
 SINGLE, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 MAX_SHARD_BYTES = 5 * 10**9
@@ -85,6 +86,12 @@ class Reader:
         self.close()
 
 
+def read_config(directory: Location) -> dict[str, Any] | None:
+    """The content of ``config.json``, or None if there is none."""
+    file = directory / CONFIG
+    return read_json(file) if file.exists() else None
+
+
 def write(
     directory: PathLike,
     tensors: Mapping[str, Any],
@@ -99,6 +106,7 @@ def write(
 
     ``tensors`` and ``fetch`` are as in ``safetensors_io.chunks``. Wherever a write fails or is
     killed, a reader finds all the earlier weights or all the new ones. Other files are left alone.
+    Tensors that contradict the ``quantization_config`` that they would lie beside are refused.
     """
     directory = directory if isinstance(directory, BucketPath) else Path(directory)
     infos = {name: safetensors_io.checked_info(name, tensor) for name, tensor in tensors.items()}
@@ -106,6 +114,15 @@ def write(
     others = {} if config is None else {CONFIG: _config_bytes(config)}
     with reporting(directory):
         others |= {file.name: file.read_bytes() for file in copies}
+        copied = [file.parent for file in copies if file.name == CONFIG]
+        beside = read_config(copied[0] if copied else directory) if config is None else config
+        check_against_config(beside, infos, str(directory))
+
+        def checked(name: str) -> Any:
+            tensor = tensors[name] if fetch is None else fetch(name)
+            check_scale_format(beside, name, tensor)
+            return tensor
+
         directory.mkdir(parents=True, exist_ok=True)
         old = _weight_files(directory)
         if not overwrite:
@@ -113,7 +130,7 @@ def write(
         _sweep(directory)
         staging = Staging(directory / f".saving-{uuid.uuid4().hex[:12]}")
         try:
-            _write_shards(staging.directory, shards, fetch or tensors.__getitem__)
+            _write_shards(staging.directory, shards, checked)
             for file, data in others.items():
                 write_durably(staging.directory / file, data)
             _move_weights(staging.directory, shards, collides=not old.isdisjoint(shards))

@@ -13,7 +13,8 @@ import numpy as np
 
 # jaxrefit's own names, those of fp8 and compressed-tensors checkpoints, and those of Flax's fp8.
 _ALWAYS = re.compile(
-    r"block\d+_scales|fp8_amax|weight_(scale|scale_inv|scale_2|global_scale)|\w+_amax_history"
+    r"block\d+_scales|nvfp4_global_scale|held_(block|global)_scales|fp8_amax|"
+    r"weight_(scale|scale_inv|scale_2|global_scale)|\w+_amax_history"
 )
 # As in GPTQ, AWQ, MLX, bitsandbytes, Qwix, AQT and the input scales of fp8 checkpoints.
 _BESIDE_CODES = re.compile(

@@ -30,6 +30,20 @@ from jaxrefit.infra.placement import Placement, nbytes
 
 logger = logging.getLogger(__name__)
 
+GLOBAL_SCALE = "nvfp4_global_scale"  # The attribute that holds it, beside the codes.
+
+
+class Quantized(nnx.Variable):
+    """The codes or the scales of a quantized weight. It is not a ``Param``, so it never trains."""
+
+
+class QuantizedParam(Quantized, nnx.Param):
+    """The same, for layers that are not stacked on axis 0.
+
+    Such a model scans its ``Param``s over that axis and all other state over axis 0, as MaxText
+    does. Train it with a filter such as ``nnx.LoRAParam``, since codes have no gradient.
+    """
+
 
 def _of_value(name: str) -> Callable[..., Any]:
     def method(self: "ComputedWeight", /, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +197,7 @@ def is_float_matrix(leaf: Any) -> bool:
 
 def is_spared(path: Path) -> bool:
     """Whether a leaf is no weight matrix, though it has two axes in a stack of layers."""
-    return is_quantization_state(path) or path[-1:] in (("bias",), ("scale",))
+    return is_quantization_state(path) or path[-1:] in (("bias",), ("scale",), (GLOBAL_SCALE,))
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:

@@ -1,9 +1,12 @@
-"""How a layer comes to use its adapters, a quantized product or a sparse one.
+"""How a layer comes to use its adapters, fake quantization, or a quantized or sparse product.
 
 An adapter is a side branch, ``x @ a @ b``, which is cheap and keeps updates that are far smaller
 than the weight. Flax's own layers have hooks that take it. The methods of any other layer run
 through ``intercept``, which finds their products with the weight. Code outside the layer that reads
 the weight gets it with the adapter added in.
+
+A fake-quantized weight has no side branch. Every read folds its adapter in and then rounds the sum,
+as an export does.
 """
 
 import functools
@@ -20,13 +23,22 @@ from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError
 from jaxrefit.infra.compressed import CompressedWeight, ComputedWeight, Weight
 from jaxrefit.infra.intercept import Dot, View, dot_subscripts, intercept
-from jaxrefit.infra.layers import Layer, has_several_weights, runs_flax_code, weight_names
+from jaxrefit.infra.layers import (
+    Layer,
+    has_several_weights,
+    rounding_name,
+    runs_flax_code,
+    weight_names,
+)
 from jaxrefit.infra.lora.adapter import Adapter
 from jaxrefit.infra.mirror import call_through
 from jaxrefit.infra.placement import Placement
+from jaxrefit.infra.rounding import Rounding
 from jaxrefit.infra.surgery import (
     Mixin,
+    Site,
     change_class,
+    holders,
     instance_methods,
     plain_class,
     with_mixin,
@@ -83,6 +95,35 @@ def set_dot_general(layer: Layer, dot_general: Callable[..., jax.Array]) -> None
     update_class(layer.module)
 
 
+def set_roundings(model: nnx.Module, roundings: Sequence[tuple[Layer, Rounding | None]]) -> None:
+    """Gives each weight its fake quantization, or none, in every layer that shares it."""
+    held = holders(model)
+    for layer, rounding in roundings:
+        for site, attribute in held[id(layer.weight)]:
+            name = rounding_name(attribute)
+            if name in vars(site.module):
+                delattr(site.module, name)
+                update_class(site.module)
+            if rounding is not None:
+                _check_roundable(layer, site, attribute)
+                setattr(site.module, name, rounding)
+                update_class(site.module)
+
+
+def _check_roundable(layer: Layer, holder: Site, attribute: str) -> None:
+    module = holder.module
+    if isinstance(module, nnx.List | nnx.Dict) or vars(module)[attribute] is not layer.weight:
+        raise InputError(
+            f"{layer.name}: a container at {holder.name} shares this weight, and would read it "
+            "unrounded. Let it hold the layer instead, or leave the layer out of the pattern."
+        )
+    if hasattr(module, f"{attribute}_lora_a"):
+        raise InputError(
+            f"{layer.name}: expected jaxrefit's adapter or none, found Qwix's, which cannot be "
+            "rounded together with the weight. Use apply_lora_to_layers."
+        )
+
+
 def update_class(module: nnx.Module, adapter_names: Mapping[str, str] | None = None) -> None:
     """Gives a layer the mixin that its adapters and weights now call for, if any."""
     names = _adapter_names(module) if adapter_names is None else adapter_names
@@ -91,11 +132,15 @@ def update_class(module: nnx.Module, adapter_names: Mapping[str, str] | None = N
         for name in weight_names(module)
         if _dot_name(name) in vars(module) or _has_product(vars(module).get(name))
     }
+    rounded = tuple(name for name in sorted(vars(module)) if rounding_name(name) in vars(module))
+    has_branches = bool(set(names) - set(rounded))
+    pairs = tuple(sorted(names.items()))
     cls = without_mixin(type(module), _Forward)
-    if with_products or (names and not runs_flax_code(module)):
-        weights = tuple(sorted({*names, *with_products}))
-        mixin = _intercepting(plain_class(cls), weights, tuple(sorted(names.items())))
-        cls = with_mixin(cls, mixin)
+    if with_products or (has_branches and not runs_flax_code(module)):
+        weights = tuple(sorted({*names, *with_products, *rounded}))
+        cls = with_mixin(cls, _intercepting(plain_class(cls), weights, pairs, rounded))
+    elif rounded:
+        cls = with_mixin(cls, _rounding(pairs, rounded))
     elif names:
         cls = with_mixin(cls, _AdaptedEmbed if isinstance(module, nnx.Embed) else _AdaptedLinear)
     change_class(module, cls)
@@ -182,6 +227,68 @@ def _adapted_attribute(name: str, dropout: bool = False) -> property:
     return property(read, write)
 
 
+@jax.tree_util.register_pytree_node_class
+class RoundedWeight(AdaptedWeight):
+    """A weight that is read as its quantized form will be, with its adapter if it has one."""
+
+    rounding: Rounding
+
+    def __init__(self, base: Weight, adapter: Adapter | None, rounding: Rounding) -> None:
+        vars(self).update(base=base, adapter=adapter, rounding=rounding, was_read=False)
+
+    def get_value(self) -> jax.Array:
+        vars(self)["was_read"] = True
+        if self.adapter is None:
+            return self.rounding.rounded(self.base.get_value())
+        return self.rounding.rounded(self.adapter.folded(self.base, frozen=True, dropout=True))
+
+    def _check_write(self) -> None:
+        if self.was_read:
+            raise InputError(
+                "A fake-quantized weight is read rounded, so it cannot be changed in place. "
+                "Change the stored weight in nnx.state(layer), and then call nnx.update."
+            )
+
+    def tree_flatten(self) -> Any:
+        return (self.base, self.adapter, self.rounding), None
+
+    @classmethod
+    def tree_unflatten(cls, _: Any, children: Sequence[Any]) -> "RoundedWeight":
+        return cls(*children)
+
+
+def _rounded_weight(layer: nnx.Module, name: str) -> RoundedWeight:
+    adapter = adapters_of(layer).get(name)
+    if adapter is not None and adapter.settings.lookup_only:
+        raise InputError(
+            f"{type(layer).__name__}.{name}: its adapter came from PEFT and changes only the "
+            "lookup, so it cannot be rounded into the table. Load it with tied_head= set."
+        )
+    return RoundedWeight(vars(layer)[name], adapter, vars(layer)[rounding_name(name)])
+
+
+def _rounded_attribute(name: str) -> property:
+    def write(layer: Any, value: Weight | RoundedWeight) -> None:
+        vars(layer)[name] = value.base if isinstance(value, RoundedWeight) else value
+
+    return property(functools.partial(_rounded_weight, name=name), write)
+
+
+@functools.cache
+def _rounding(
+    adapter_names: tuple[tuple[str, str], ...], rounded: tuple[str, ...]
+) -> type[_Forward]:
+    """A mixin under which a layer's own code runs, and reads these weights rounded."""
+
+    class FakeQuantized(_Forward):
+        _mixin_prefix = "FakeQuantized"
+        _adapter_names = adapter_names
+
+    for name in rounded:
+        setattr(FakeQuantized, name, _rounded_attribute(name))
+    return FakeQuantized
+
+
 class _AdaptedLinear(_Forward):
     _adapter_names = (("kernel", "lora"),)
     kernel = _adapted_attribute("kernel")
@@ -249,7 +356,10 @@ def _base_product(
 
 @functools.cache
 def _intercepting(
-    base: type, weights: tuple[str, ...], adapter_names: tuple[tuple[str, str], ...]
+    base: type,
+    weights: tuple[str, ...],
+    adapter_names: tuple[tuple[str, str], ...],
+    rounded: tuple[str, ...],
 ) -> type[_Forward]:
     """A mixin under which each public method of ``base`` has its uses of ``weights`` replaced."""
 
@@ -269,6 +379,8 @@ def _intercepting(
     for name, _ in adapter_names:
         # A layer with no methods only holds weights for its parent, so a read is its forward pass.
         setattr(Intercepting, name, _adapted_attribute(name, dropout=not instance_methods(base)))
+    for name in rounded:
+        setattr(Intercepting, name, _rounded_attribute(name))
     return Intercepting
 
 
@@ -316,8 +428,11 @@ class _WeightUses:
 
     def __init__(self, layer: nnx.Module, name: str) -> None:
         self._name = f"{plain_class(type(layer)).__name__}.{name}"
-        self._weight: Weight = vars(layer)[name]
+        self._weight: Any = vars(layer)[name]
         self._adapter = adapters_of(layer).get(name)
+        if rounding_name(name) in vars(layer):
+            self._weight = _rounded_weight(layer, name)
+            self._adapter = None  # It is in the weight already.
         self._dot_general = vars(layer).get(_dot_name(name))
         self.value = self._read()
 

@@ -213,7 +213,17 @@ class Layer:
                 f"{self.name}: expected a plain weight to {action}, found one that is already "
                 f"{self.weight.format}. Leave it out of the pattern, or make it plain first."
             )
+        if rounding_name(self.attribute) in vars(self.module):
+            raise InputError(
+                f"{self.name}: expected a plain weight to {action}, found a fake-quantized one. "
+                "Leave it out of the pattern, or first call fake_quantize_layers with method=None."
+            )
         return self.weight
+
+
+def rounding_name(weight: str) -> str:
+    """The attribute in which a layer holds the fake quantization of a weight."""
+    return f"{weight}_rounding"
 
 
 def runs_flax_code(module: nnx.Module) -> bool:

@@ -5,17 +5,25 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError, check_choice, check_count, check_flag
 from jaxrefit.core.paths import scales_name
-from jaxrefit.infra.compressed import CompressedWeight, ComputedWeight, grouped, resized, ungrouped
+from jaxrefit.infra import elements
+from jaxrefit.infra.compressed import (
+    GLOBAL_SCALE,
+    CompressedWeight,
+    ComputedWeight,
+    Quantized,
+    QuantizedParam,
+    resized,
+)
+from jaxrefit.infra.forward import set_roundings
 from jaxrefit.infra.layers import Layer, choose_layers, decompress, replace_weights
 from jaxrefit.infra.placement import Placement, compute, has_values
+from jaxrefit.infra.quantizers import METHODS, Quantizer, Scales, for_method
 from jaxrefit.infra.surgery import M, Pattern, operate
 
 
@@ -27,103 +35,45 @@ class QuantizationMethod(enum.StrEnum):
     INT4 = "int4"
     NF4 = "nf4"
     FP8 = "fp8"
+    MXFP4 = "mxfp4"
+    MXFP8 = "mxfp8"
+    NVFP4 = "nvfp4"
 
 
-# The quantiles of a normal distribution that QLoRA (Dettmers et al., 2023) defines.
-NF4_LEVELS = np.array(
-    [
-        *(-1.0, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0),
-        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
-    ],
-    np.float32,
-)
-_LARGEST = {"int8": 127.0, "fp8": 448.0, "nf4": 1.0}
+class _Unset(int):
+    """A default that can be told from the same number given by a caller."""
 
 
-def codes_per_byte(method: str) -> int:
-    return 2 if method in ("int4", "nf4") else 1
+# The default of `block_size`. It stands for the method's own, which for most methods is this.
+OWN_BLOCK_SIZE: int = _Unset(256)
 
 
-def quantize(
-    weight: jax.Array, *, method: str, axis: int, block: int
-) -> tuple[jax.Array, jax.Array]:
-    """The uint8 codes and bfloat16 scales. A block that is not finite gets such a scale.
-
-    A scale has only 8 significant bits so that it rarely changes from one step to the next, and
-    so stays out of a delta. The codes are found with the rounded scale, which costs no accuracy.
-    """
-    blocks = grouped(as_float32(weight), axis, block)
-    high, low = blocks.max(axis, keepdims=True), blocks.min(axis, keepdims=True)
-    if method == "int4":  # The extreme maps to -8, so that all sixteen levels are of use.
-        scales = jnp.where(high > -low, high, low) / -8
-    else:
-        scales = jnp.maximum(high, -low) / _LARGEST[method]
-    scales = jnp.where(jnp.isfinite(blocks).all(axis, keepdims=True), scales, jnp.nan)
-    scales = lax.reduce_precision(jnp.where(scales == 0, 0, scales), 8, 7)
-    codes = _encode(blocks / jnp.where(scales == 0, 1, scales), method)
-    codes = ungrouped(codes, axis, weight.shape[axis])
-    if codes_per_byte(method) == 2:
-        even, odd = jnp.unstack(grouped(codes, axis, 2), axis=axis)
-        codes = even | odd << 4
-    return codes, scales.squeeze(axis).astype(jnp.bfloat16)
+def _quantize(weight: jax.Array, *, quantizer: Quantizer, axis: int) -> tuple[jax.Array, ...]:
+    """The stored arrays: the codes, the blocks' scales and perhaps the global scale."""
+    codes, scales = quantizer.quantize(weight)
+    if elements.is_nibble(quantizer.element):
+        codes = elements.pack(codes, axis)
+    return codes, *jax.tree.leaves(scales)
 
 
-def dequantize(
+def _dequantize(
     codes: jax.Array,
-    scales: jax.Array,
-    *,
+    *scales: jax.Array,
     method: str,
     axis: int,
     block: int,
     size: int,
     dtype: np.dtype,
 ) -> jax.Array:
-    if codes_per_byte(method) == 2:
-        codes = ungrouped(jnp.stack([codes & 15, codes >> 4], axis), axis, size)
-    levels = _decode(grouped(codes, axis, block), method)
-    values = ungrouped(levels * jnp.expand_dims(scales, axis).astype(np.float32), axis, size)
-    largest = min(float(jnp.finfo(dtype).max), float(np.finfo(np.float32).max))
-    return values.clip(-largest, largest).astype(dtype)  # A scale may have been rounded up.
+    quantizer = for_method(method, axis, block)
+    if elements.is_nibble(quantizer.element):
+        codes = elements.unpack(codes, axis, size)
+    return quantizer.dequantize(codes, Scales(*scales), dtype)
 
 
-def as_float32(x: jax.Array) -> jax.Array:
-    """XLA may skip a cast to a narrow type that is undone at once. This keeps its rounding."""
-    mantissa = jnp.finfo(x.dtype).nmant
-    x = x.astype(np.float32)
-    return lax.reduce_precision(x, 8, mantissa) if mantissa < 23 else x
-
-
-def _encode(x: jax.Array, method: str) -> jax.Array:
-    if method == "nf4":
-        edges = (NF4_LEVELS[1:] + NF4_LEVELS[:-1]) / 2
-        return jnp.asarray(sum((x > edge).astype(np.uint8) for edge in edges))
-    if method == "int4":
-        return (x.round().clip(-8, 7) + 8).astype(np.uint8)
-    x = x.clip(-_LARGEST[method], _LARGEST[method])  # float8_e4m3fn overflows to NaN.
-    narrow = x.astype(jnp.float8_e4m3fn) if method == "fp8" else x.round().astype(np.int8)
-    return lax.bitcast_convert_type(narrow, np.uint8)
-
-
-def _decode(codes: jax.Array, method: str) -> jax.Array:
-    if method == "nf4":  # Selects fuse into the reader, which a gather from a table may not.
-        levels = [jnp.full_like(codes, level, np.float32) for level in NF4_LEVELS]
-        return lax.select_n(codes.astype(np.int32), *levels)
-    if method == "int4":
-        return codes.astype(np.float32) - 8
-    narrow = jnp.float8_e4m3fn if method == "fp8" else np.int8
-    return lax.bitcast_convert_type(codes, narrow).astype(np.float32)
-
-
-class Quantized(nnx.Variable):
-    """The codes or the scales of a quantized weight. It is not a ``Param``, so it never trains."""
-
-
-class QuantizedParam(Quantized, nnx.Param):
-    """The same, for layers that are not stacked on axis 0.
-
-    Such a model scans its ``Param``s over that axis and all other state over axis 0, as MaxText
-    does. Train it with a filter such as ``nnx.LoRAParam``, since codes have no gradient.
-    """
+def _array_names(method: str, block: int) -> list[str]:
+    names = [f"{method}_codes", scales_name(block)]
+    return [*names, GLOBAL_SCALE] if method == "nvfp4" else names
 
 
 class QuantizedWeight(CompressedWeight):
@@ -135,15 +85,19 @@ class QuantizedWeight(CompressedWeight):
     """
 
     def __init__(self, layer: Layer, method: str, block_size: int) -> None:
-        dense, axis = layer.dense_variable("quantize"), layer.main_axis
-        self.method, self._block = method, min(block_size, dense.shape[axis])
-        (codes, codes_at), (scales, scales_at) = _quantize_placed(
-            layer.name, dense.get_value(), Placement.of(dense), method, axis, self._block
+        dense = layer.dense_variable("quantize")
+        axis = layer.main_axis
+        self.method = method
+        self._block = min(block_size, dense.shape[axis])
+        quantizer = for_method(method, axis, self._block, (*layer.axes("i"), *layer.axes("o")))
+        arrays, places = _quantize_placed(
+            layer.name, dense.get_value(), Placement.of(dense), quantizer, axis
         )
-        super().__init__(dense, axis, layer.stack_axis, codes_at)
+        super().__init__(dense, axis, layer.stack_axis, places[0])
         kind = QuantizedParam if layer.stack_axis else Quantized
-        setattr(self, f"{method}_codes", codes_at.variable(kind, codes))
-        setattr(self, scales_name(self._block), scales_at.variable(kind, scales))
+        names = _array_names(method, self._block)
+        for name, array, place in zip(names, arrays, places, strict=True):
+            setattr(self, name, place.variable(kind, array))
 
     @property
     def format(self) -> str:
@@ -154,10 +108,9 @@ class QuantizedWeight(CompressedWeight):
         return getattr(self, f"{self.method}_codes")
 
     def get_value(self) -> jax.Array:
-        scales = getattr(self, scales_name(self._block))
         return compute(
-            dequantize,
-            [self.stored.get_value(), scales.get_value()],
+            _dequantize,
+            [getattr(self, name).get_value() for name in _array_names(self.method, self._block)],
             self.placement.sharding,
             method=self.method,
             axis=self._axis,
@@ -171,18 +124,29 @@ class QuantizedWeight(CompressedWeight):
 class QuantizedArray(ComputedWeight):
     """The same for a leaf of a plain tree. Its codes and scales have the same names and bits."""
 
-    def __init__(self, codes: Any, scales: Any, options: tuple[tuple[str, Any], ...]) -> None:
-        self.codes, self.scales, self._options = codes, scales, dict(options)
+    def __init__(self, arrays: tuple[Any, ...], options: tuple[tuple[str, Any], ...]) -> None:
+        self._arrays = arrays
+        self._options = dict(options)
 
     @staticmethod
-    def of(name: str, array: Any, method: str, axis: int, block_size: int) -> "QuantizedArray":
-        size, dtype = array.shape[axis], jax.dtypes.canonicalize_dtype(array.dtype)
+    def of(
+        name: str, array: Any, method: str, axis: int, block_size: int, matrix_axes: tuple[int, ...]
+    ) -> "QuantizedArray":
+        size = array.shape[axis]
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         block = min(block_size, size)
-        (codes, _), (scales, _) = _quantize_placed(
-            name, array, Placement.of(array), method, axis, block
-        )
+        quantizer = for_method(method, axis, block, matrix_axes)
+        arrays, _ = _quantize_placed(name, array, Placement.of(array), quantizer, axis)
         options = {"method": method, "axis": axis, "block": block, "size": size, "dtype": dtype}
-        return QuantizedArray(codes, scales, tuple(options.items()))
+        return QuantizedArray(arrays, tuple(options.items()))
+
+    @property
+    def codes(self) -> Any:
+        return self._arrays[0]
+
+    @property
+    def scales(self) -> Any:
+        return self._arrays[1]
 
     @property
     def shape(self) -> Shape:
@@ -194,38 +158,43 @@ class QuantizedArray(ComputedWeight):
 
     def get_value(self) -> jax.Array:
         sharding = Placement.of(self.codes).derive(self.shape, range(self.ndim)).sharding
-        return compute(dequantize, [self.codes, self.scales], sharding, **self._options)
+        return compute(_dequantize, self._arrays, sharding, **self._options)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], ...]]:
-        names = f"{self._options['method']}_codes", scales_name(self._options["block"])
+        names = _array_names(self._options["method"], self._options["block"])
         keys = map(jax.tree_util.GetAttrKey, names)
-        return list(zip(keys, (self.codes, self.scales), strict=True)), tuple(self._options.items())
+        return list(zip(keys, self._arrays, strict=True)), tuple(self._options.items())
 
     @classmethod
     def tree_unflatten(cls, options: Any, children: Any) -> "QuantizedArray":
-        return cls(children[0], children[1], options)
+        return cls(tuple(children), options)
 
     def __repr__(self) -> str:
         return f"QuantizedArray({self._options['method']}, codes={self.codes!r})"
 
 
 def _quantize_placed(
-    name: str, array: Any, place: Placement, method: str, axis: int, block: int
-) -> list[tuple[jax.Array, Placement]]:
-    """The codes and the scales of a weight that lies at ``place``, each with its own placement."""
-    size = array.shape[axis]
+    name: str, array: Any, place: Placement, quantizer: Quantizer, axis: int
+) -> tuple[tuple[jax.Array, ...], list[Placement]]:
+    """The stored arrays of a weight that lies at ``place``, and the placement of each."""
+    axes = range(-array.ndim, 0)
+    per_byte = 2 if elements.is_nibble(quantizer.element) else 1
     places = [
-        place.derive(resized(array.shape, axis, math.ceil(size / per)), range(array.ndim))
-        for per in (codes_per_byte(method), block)
+        place.derive(resized(array.shape, axis, math.ceil(array.shape[axis] / per_byte)), axes),
+        place.derive(quantizer.scales_shape(array.shape), axes),
     ]
+    if quantizer.rule == "nvfp4":
+        follows = [None if n in quantizer.matrix_axes else n for n in axes]
+        shape = tuple(1 if n is None else array.shape[n] for n in follows)
+        places.append(place.derive(shape, follows))
     shardings = tuple(place.sharding for place in places)
-    codes, scales = compute(quantize, [array], shardings, method=method, axis=axis, block=block)
-    check_finite(name, scales)
-    return [(codes, places[0]), (scales, places[1])]
+    arrays = compute(_quantize, [array], shardings, quantizer=quantizer, axis=axis)
+    check_finite(name, quantizer, arrays[1])
+    return arrays, places
 
 
-def check_finite(name: str, scales: jax.Array) -> None:
-    if has_values(scales) and not compute(_all_finite, [scales], None):
+def check_finite(name: str, quantizer: Quantizer, scales: jax.Array) -> None:
+    if has_values(scales) and not compute(_all_finite, [scales], None, quantizer=quantizer):
         raise InputError(
             f"{name}: expected finite weights to quantize, found NaN or infinity. "
             "Repair the layer, or leave it out of quantization_pattern."
@@ -237,7 +206,7 @@ def quantize_linear_layers(
     /,
     *,
     method: QuantizationMethod | str | None = QuantizationMethod.INT8,
-    block_size: int = 256,
+    block_size: int = OWN_BLOCK_SIZE,
     quantization_pattern: Pattern | None = None,
     verbose: bool = True,
     copy: bool = False,
@@ -253,9 +222,10 @@ def quantize_linear_layers(
 
     Args:
         model: It is left unchanged.
-        method: ``"int8"``, ``"int4"``, ``"nf4"`` or ``"fp8"``. None or ``"none"`` changes nothing.
+        method: ``"int8"``, ``"int4"``, ``"nf4"``, ``"fp8"``, ``"mxfp4"``, ``"mxfp8"`` or
+            ``"nvfp4"``. None or ``"none"`` changes nothing.
         block_size: How many weights along the contracted axis share a scale. It need not divide
-            that axis.
+            that axis. If it is not given, it is 32 for the MX formats, 16 for NVFP4 and else 256.
         quantization_pattern: Chooses layers by path. None takes every linear layer.
         verbose: Allows a progress bar.
         copy: Also copies the untouched arrays, so that donating the result spares ``model``.
@@ -264,9 +234,11 @@ def quantize_linear_layers(
     method, block_size = check_quantization(method, block_size)
     with operate(model, copy=copy) as result:
         if method != QuantizationMethod.NONE:
+            layers = choose_layers(result, quantization_pattern, "quantization_pattern")
+            set_roundings(result, [(layer, None) for layer in layers])
             replace_weights(
                 result,
-                choose_layers(result, quantization_pattern, "quantization_pattern"),
+                layers,
                 lambda layer: QuantizedWeight(layer, method, block_size),
                 "quantizing",
                 verbose,
@@ -294,8 +266,10 @@ def dequantize_linear_layers(
 def check_quantization(method: object, block_size: object) -> tuple[str, int]:
     method = "none" if method is None else method
     check_choice("method", method, [member.value for member in QuantizationMethod])
+    if block_size is OWN_BLOCK_SIZE and method != "none":
+        return str(method), METHODS[str(method)].block_size
     return str(method), check_count("block_size", block_size, 1)
 
 
-def _all_finite(scales: jax.Array) -> jax.Array:
-    return (abs(scales) < np.inf).all()
+def _all_finite(scales: jax.Array, *, quantizer: Quantizer) -> jax.Array:
+    return (abs(quantizer.scale_values(scales)) < np.inf).all()

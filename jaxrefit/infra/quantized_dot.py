@@ -15,10 +15,10 @@ from jax.typing import DTypeLike
 
 from jaxrefit.arrays.jax_compat import einsum_with
 from jaxrefit.core.errors import InputError, check_choice, check_count, shown
+from jaxrefit.infra.elements import as_float32
 from jaxrefit.infra.forward import set_dot_general
 from jaxrefit.infra.layers import Layer, choose_layers, runs_flax_code
 from jaxrefit.infra.placement import compute, is_abstract, sharding_of
-from jaxrefit.infra.quantization import as_float32
 from jaxrefit.infra.surgery import M, Pattern, holders, operate, replace_everywhere
 
 if TYPE_CHECKING:

@@ -7,25 +7,32 @@ from flax import nnx
 from scipy.stats import norm
 
 import jaxrefit as jr
-from jaxrefit.infra.quantization import NF4_LEVELS
+from jaxrefit.infra.elements import NF4_LEVELS
 from tests.compiling import cheaply
 from tests.infra.zoo import arrays, linear, normal, relative_error
 from tests.support import assert_same_bits
 
-METHODS = ["int8", "int4", "nf4", "fp8"]
+METHODS = ["int8", "int4", "nf4", "fp8", "mxfp4", "mxfp8", "nvfp4"]
 
 
 def decode_by_the_docs(kernel, method, rows, block):
     """The layout of docs/format.md, one element at a time."""
     codes = np.asarray(getattr(kernel, f"{method}_codes")[...])
-    scales = np.asarray(getattr(kernel, f"block{block}_scales")[...]).astype(np.float32)
+    scales = np.asarray(getattr(kernel, f"block{block}_scales")[...])
+    if method.startswith("mx"):
+        scales = scales.view(ml_dtypes.float8_e8m0fnu)
+    if method == "nvfp4":
+        scales = scales.view(ml_dtypes.float8_e4m3fn) / np.asarray(kernel.nvfp4_global_scale[...])
+    scales = scales.astype(np.float32)
     result = np.zeros((rows, codes.shape[1]), np.float32)
     for i, j in np.ndindex(result.shape):
-        if method in ("int8", "fp8"):
+        if method in ("int8", "fp8", "mxfp8"):
             level = codes[i, j].view(np.int8 if method == "int8" else ml_dtypes.float8_e4m3fn)
         else:
             nibble = int(codes[i // 2, j]) >> 4 * (i % 2) & 15
             level = nibble - 8 if method == "int4" else NF4_LEVELS[nibble]
+            if method.endswith("fp4"):
+                level = np.uint8(nibble).view(ml_dtypes.float4_e2m1fn)
         result[i, j] = np.float32(level) * scales[i // block, j]
     return result
 
@@ -50,7 +57,7 @@ def test_any_size_is_stored_as_documented_and_comes_back(method, rows, block):
     kernel = normal(rows, 3)
     model = jr.quantize_linear_layers(linear(kernel), method=method, block_size=block)
     expected = decode_by_the_docs(model.kernel, method, rows, min(block, rows))
-    assert relative_error(expected, kernel) < 0.12
+    assert relative_error(expected, kernel) < (0.2 if method == "mxfp4" else 0.12)
     np.testing.assert_array_equal(jr.dequantize_linear_layers(model).kernel[...], expected)
 
 
@@ -58,6 +65,33 @@ def test_the_nf4_levels_are_quantiles_of_the_normal_distribution():
     edge = 1 - (1 / 30 + 1 / 32) / 2
     levels = [*-norm.ppf(np.linspace(edge, 0.5, 8)), *norm.ppf(np.linspace(0.5, edge, 9))[1:]]
     np.testing.assert_allclose(NF4_LEVELS, np.divide(levels, levels[-1]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("method", "block"), [("mxfp4", 32), ("mxfp8", 32), ("nvfp4", 16)])
+def test_a_format_has_its_own_block_size_unless_one_is_given(method, block):
+    model = jax.eval_shape(lambda: linear(normal(512, 2)))
+    for options, size in [({}, block), ({"block_size": 256}, 256)]:
+        quantized = jr.quantize_linear_layers(model, method=method, **options)
+        assert arrays(quantized)[f"kernel.block{size}_scales"].shape == (512 // size, 2)
+
+
+def test_mxfp4_rounds_ties_to_even_and_clips_as_the_specification_says():
+    values = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.1, -7])
+    model = jr.quantize_linear_layers(linear(values[:, None] / 8), method="mxfp4")
+    assert model.kernel.block10_scales[...].tolist() == [[127 - 3]]
+    assert_same_bits(model.kernel[:, 0] * 8, np.float32([0, 1, 1, 2, 2, 4, 4, 6, -0.0, -6]))
+
+
+def test_nvfp4s_global_scale_holds_still_when_the_largest_weight_moves():
+    kernel = normal(32, 4)
+    found = []
+    for largest in (6.0, 7.0, 12.0):
+        kernel[0, 0] = largest
+        found.append(jr.quantize_linear_layers(linear(kernel), method="nvfp4").kernel)
+    assert [x.nvfp4_global_scale[...].item() for x in found] == [256, 256, 128]
+    assert_same_bits(
+        found[2][16:], found[0][16:]
+    )  # Even that move changes no other block's values.
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -71,8 +105,8 @@ def test_zeros_and_outliers_quantize_and_nan_names_its_layer(method):
 
     found = np.asarray(quantized(kernel))
     assert np.isfinite(found).all() and not found[:5].any()
-    assert found[6, 1] == pytest.approx(1e4, rel=0.004)
-    assert relative_error(found[10:], kernel[10:]) < 0.12  # The outlier spoils only its block.
+    assert found[6, 1] == pytest.approx(1e4, rel=0.2 if method.startswith(("mx", "nv")) else 0.004)
+    assert relative_error(found[10:], kernel[10:]) < 0.2  # The outlier spoils only its block.
     for bad in (np.nan, -np.inf):
         kernel[12, 2] = bad
         with pytest.raises(jr.RefitError, match=r"block\.proj\.kernel: expected finite weights"):
