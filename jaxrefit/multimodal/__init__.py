@@ -8,6 +8,7 @@ from jaxrefit.multimodal.batch import (
     slice_batch,
 )
 from jaxrefit.multimodal.config import ImageProcessingConfig, VideoProcessingConfig
+from jaxrefit.multimodal.grids import patch_grid
 from jaxrefit.multimodal.nemo_helpers import (
     log_device_memory,
     log_gpu_memory,
@@ -26,7 +27,6 @@ from jaxrefit.multimodal.prompts import (
     check_placeholders,
     expand_placeholders,
 )
-from jaxrefit.multimodal.resize import patch_grid
 
 __all__ = [
     "ImageProcessingConfig",

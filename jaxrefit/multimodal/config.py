@@ -1,5 +1,6 @@
 """How images and videos become patches."""
 
+import sys
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any
@@ -21,7 +22,26 @@ _FIELDS_OF_RULE = {
     "crop": ("img_h", "img_w", "shortest_edge"),
     "tiles": ("img_h", "img_w", "longest_edge"),
     "area": ("min_area", "max_area"),
+    "fill": ("max_area",),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoSizes:
+    """How a model's video processor sizes frames. Areas are in pixels."""
+
+    rule: str = "qwen2_vl"
+    """The processor's family: ``"qwen2_vl"``, ``"qwen3_vl"`` or ``"gemma4"``."""
+    min_area: int = 0
+    """The least area of a frame or, for ``"qwen3_vl"``, of all of a video's frames together."""
+    max_area: int = sys.maxsize
+    """The largest, in the same way."""
+    max_video_tokens: int | None = None
+    """Transformers' setting of this name, if ``cap_pixels_per_frame`` turns it on."""
+    max_frame_area: int = sys.maxsize
+    """The user's own limit on a frame."""
+    refusal: str | None = None
+    """Why the processor's settings cannot be followed. Resizing a video then raises it."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,8 @@ class ImageProcessingConfig:
       of ``img_h`` by ``img_w``; without ``use_tiling``, to one tile.
     - ``"area"``: whole merge blocks, between ``min_area`` and ``max_area`` pixels. Patches are
       ordered by block, and each holds ``temporal_patch_size`` frames.
+    - ``"fill"``: scale up or down to as many whole merge blocks as ``max_area`` pixels hold.
+      Patches are flattened with the channel last.
 
     Attributes:
         patch_dim: The side of a patch, in pixels.
@@ -63,6 +85,8 @@ class ImageProcessingConfig:
         resample: A Pillow filter's number. The default is bicubic.
         rescale_factor: Multiplies the grey levels.
         alpha: ``"drop"``, or ``"white"`` to lay a transparent image over white.
+        video_sizes: The rule of the model's video processor, which
+            ``build_image_preprocessing_config`` reads. With None, frames are sized as images.
     """
 
     patch_dim: int
@@ -94,6 +118,7 @@ class ImageProcessingConfig:
     resample: int = BICUBIC
     rescale_factor: float = 1 / 255
     alpha: str = "drop"
+    video_sizes: VideoSizes | None = None
 
     def __post_init__(self) -> None:
         for name in ("pixel_mean", "pixel_std"):  # Tuples keep the config hashable.
@@ -157,6 +182,8 @@ def image_config_of(config: Config) -> ImageProcessingConfig:
     for name in ("img_h", "img_w"):  # Under any rule, these are the encoder's own size.
         if getattr(image, name) is not None:
             check_count(name, getattr(image, name), 0, MAX_COUNT)
+    if image.video_sizes is not None:
+        check_kind("video_sizes", image.video_sizes, VideoSizes)
     if image.vision_model_type is not None:
         check_kind("vision_model_type", image.vision_model_type, str)
     if image.dynamic_resolution_model_length is not None:

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, NamedTuple, TypeVar
@@ -47,7 +47,7 @@ _TRANSPOSITIONS = {
 }
 
 Folder = str | os.PathLike[str]
-Shrink = Callable[["Image"], np.ndarray]
+Shrink = Callable[["Image", int], np.ndarray]  # It takes a frame, and how many are sampled.
 
 
 class MissingExtraError(RefitError, ImportError):
@@ -304,7 +304,8 @@ def load_video(
     for index, frame in zip(indices, chosen, strict=True):
         if id(frame) not in shrunk:  # An open file can be read only once.
             with named(f"frame {index}", frame):
-                shrunk[id(frame)] = shrink(load_image(frame, config.image_config.alpha, max_pixels))
+                image = load_image(frame, config.image_config.alpha, max_pixels)
+                shrunk[id(frame)] = shrink(image, len(indices))
     return Clip([shrunk[id(frame)] for frame in chosen], indices, fps)
 
 
@@ -313,7 +314,8 @@ def _decode(file: BinaryIO, config: VideoProcessingConfig, shrink: Shrink, max_p
     av = require("av", "PyAV")
     require("PIL.Image", "Pillow")
 
-    def scan(choose: Callable[[int], Collection[int]]) -> tuple[dict[int, np.ndarray], int, float]:
+    def scan(known_total: int | None) -> tuple[dict[int, np.ndarray], list[int], int, float]:
+        """The chosen frames by index, their indices, the frames in the file, and their rate."""
         file.seek(0)
         # With no protocol allowed, a playlist cannot make FFmpeg open other files or hosts.
         with av.open(file, "r", container_options={"protocol_whitelist": "none"}) as container:
@@ -325,24 +327,28 @@ def _decode(file: BinaryIO, config: VideoProcessingConfig, shrink: Shrink, max_p
             if (codec := stream.codec_context) is None:
                 raise InputError("expected a video, found a codec that FFmpeg does not decode.")
             check_pixels((codec.height or 1, codec.width or 1), max_pixels)
-            wanted, kept, total = choose(stream.frames), {}, 0
+            expected = known_total or stream.frames
+            wanted = frame_indices(expected, config) if expected else []
+            kept = {}
+            total = 0
             for packet in container.demux(stream):
                 if packet.is_corrupt:
                     raise CorruptError(f"expected a whole video, found it cut at frame {total}.")
                 for frame in packet.decode():
                     check_pixels((frame.height, frame.width), max_pixels)
                     if total in wanted:
-                        kept[total] = shrink(_upright(frame))
+                        kept[total] = shrink(_upright(frame), len(wanted))
                     total += 1
-            return kept, total, float(stream.average_rate or stream.guessed_rate or 1)
+            return kept, wanted, total, float(stream.average_rate or stream.guessed_rate or 1)
 
     try:
-        kept, total, fps = scan(lambda claimed: frame_indices(claimed, config) if claimed else ())
+        kept, indices, total, fps = scan(None)
         if not total:
             raise CorruptError("expected at least one frame, found none that decodes.")
-        indices = frame_indices(total, config)
-        if missing := set(indices) - set(kept):
-            kept |= scan(lambda claimed: missing)[0]
+        if indices != frame_indices(total, config):
+            # No frame is kept, since the number of frames may have set their size.
+            kept.clear()
+            kept, indices, _, _ = scan(total)
     except (av.FFmpegError, OSError) as error:
         raise CorruptError(
             "expected a video, found a file that is cut short, damaged, or of a format that FFmpeg "

@@ -1,12 +1,12 @@
-"""Reads the settings of a Hugging Face processor, and knows the rule of each family of them."""
+"""The rule of each family of Hugging Face image processors, and the settings that it reads."""
 
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jaxrefit.core.errors import CorruptError, InputError, check_count
+from jaxrefit.core.errors import CorruptError, InputError, is_finite
 from jaxrefit.files.access import parse_object
 from jaxrefit.multimodal.config import (
     BICUBIC,
@@ -15,73 +15,15 @@ from jaxrefit.multimodal.config import (
     CLIP_STD,
     HALF,
     LANCZOS,
-    check_kind,
 )
 from jaxrefit.multimodal.decoding import expanded, named, opened
+from jaxrefit.multimodal.settings import Settings, as_count
 
 Fields = dict[str, Any]
 
+MIN_PATCHES = "dynamic_resolution_min_patches"
+MAX_PATCHES = "dynamic_resolution_max_patches"
 _MAX_FILE_BYTES = 2**24  # A config.json with 21,843 class labels is under 2 MB.
-
-
-class Settings:
-    """Reads attributes and keys alike. A value that is None counts as absent."""
-
-    def __init__(self, source: Any, defaults: Mapping[str, Any] | None = None) -> None:
-        self.source, self.defaults = source, defaults
-
-    def get(self, *names: str) -> Any:
-        """The first that is set of dotted ``names``, in the source or else in the defaults."""
-        return self._find(names)[1]
-
-    def count(self, *names: str) -> int | None:
-        name, value = self._find(names)
-        return None if value is None else as_count(name, value)
-
-    def flag(self, name: str, default: bool) -> bool:
-        value = self.get(name)
-        if value is not None:
-            check_kind(name, value, bool)
-        return default if value is None else value
-
-    def size(self, *names: str) -> tuple[int, int] | None:
-        """A height and a width, from one number, a pair, or fields with those names."""
-        name, value = self._find(names)
-        if value is None:
-            return None
-        if isinstance(value, list | tuple) and len(value) == 2:
-            return as_count(name, value[0]), as_count(name, value[1])
-        if isinstance(value, list | tuple | str | float) or hasattr(value, "__index__"):
-            return as_count(name, value), as_count(name, value)
-        height, width = _field(value, "height"), _field(value, "width")
-        if height is None and width is None:
-            return None
-        if name in ("patch_size", "patch_dim"):
-            height, width = height or width, width or height
-        return as_count(f"{name}.height", height), as_count(f"{name}.width", width)
-
-    def _find(self, names: tuple[str, ...]) -> tuple[str, Any]:
-        for source in (self.source, self.defaults):
-            for name in names:
-                head, *rest = name.split(".")
-                if source is self.defaults and _field(self.source, head) is not None:
-                    continue  # A size of another form is not completed from the default one.
-                value = _field(source, head)
-                for part in rest:
-                    value = _field(value, part)
-                if value is not None:
-                    return name, value
-        return names[0], None
-
-
-def _field(source: Any, name: str) -> Any:
-    return source.get(name) if isinstance(source, Mapping) else getattr(source, name, None)
-
-
-def as_count(name: str, value: Any, minimum: int = 1) -> int:
-    """An integer, which a JSON writer may have spelled as 224.0."""
-    is_whole = isinstance(value, float) and value.is_integer()
-    return check_count(name, int(value) if is_whole else value, minimum)
 
 
 def read_settings(name: str, source: Any, *filenames: str) -> Settings:
@@ -115,9 +57,81 @@ class Family(NamedTuple):
     defaults: Fields
 
 
+def read_family(family: str, processor: Settings, model: Settings) -> Fields:
+    """The fields of a config, from settings that have the family's defaults."""
+    fields = _shared_fields(processor, model) | FAMILIES[family].read(processor)
+    patch = _patch_size(processor, model)
+    if patch is not None and patch[0] != patch[1]:
+        raise InputError(f"patch_size: expected a square, found {patch[0]} x {patch[1]}.")
+    if family == "idefics3":
+        fields["spatial_merge_size"] = model.count("scale_factor")
+    own_size = fields.get("img_h"), fields.get("img_w")
+    return fields | _resizing_fields(processor, own_size) | {"alpha": "white"}
+
+
+def read_grid(processor: Settings, model: Settings, *, is_chosen: bool) -> Fields:
+    """The fields for ``patch_grid``. If the user chose it, it replaces the processor's resizing."""
+    least = processor.get("min_num_patches")
+    most = processor.get("max_num_patches")  # Below 1, there is no cap.
+    fields = _shared_fields(processor, model) | {
+        MIN_PATCHES: None if least is None else as_count("min_num_patches", least, 0),
+        MAX_PATCHES: None if most is None else as_count("max_num_patches", most, -1),
+        "dynamic_resolution_model_length": processor.count("max_model_len"),
+    }
+    if is_chosen or (least is None and most is None):
+        return fields
+    if processor.flag("do_center_crop", False):
+        raise _unsupported(processor, "do_center_crop", "False")
+    return fields | _resizing_fields(processor, None)
+
+
+def _patch_size(processor: Settings, model: Settings) -> tuple[int, int] | None:
+    patch = processor.size("patch_size", "patch_dim")
+    return patch or model.size("patch_size", "vision_config.patch_size")
+
+
+def _shared_fields(processor: Settings, model: Settings) -> Fields:
+    patch = _patch_size(processor, model)
+    merge = processor.count("merge_size", "spatial_merge_size") or 1
+    ratio = processor.get("downsample_ratio")
+    if ratio is not None:
+        if not is_finite(ratio) or not 1e-3 <= ratio <= 1:
+            raise InputError(f"downsample_ratio: expected 0.001 to 1, found {ratio!r}.")
+        merge = round(1 / ratio)
+    fields = {
+        "patch_dim": patch and patch[0],
+        "spatial_merge_size": merge,
+        "rescale_factor": 1 / 255,
+        "pixel_mean": processor.get("norm_mean", "image_mean"),
+        "pixel_std": processor.get("norm_std", "image_std"),
+    }
+    if not processor.flag("do_rescale", True):
+        fields["rescale_factor"] = 1.0
+    elif processor.get("rescale_factor") is not None:
+        fields["rescale_factor"] = processor.get("rescale_factor")
+    if not processor.flag("do_normalize", True):
+        fields |= {"pixel_mean": 0.0, "pixel_std": 1.0}
+    return fields
+
+
+def _resizing_fields(processor: Settings, own_size: tuple[Any, Any] | None) -> Fields:
+    if not processor.flag("do_resize", True):
+        raise InputError("do_resize: expected True, found False. Give patchify the pixels instead.")
+    if processor.flag("do_pad", False) and processor.size("pad_size") not in (None, own_size):
+        raise _unsupported(processor, "pad_size", "no padding after resizing")
+    resample = processor.get("resample")
+    return {} if resample is None else {"resample": as_count("resample", resample, 0)}
+
+
+def _is_short_side(processor: Settings) -> bool:
+    """Whether ``size`` is one number that stands for the short side, and not for a square."""
+    is_number = isinstance(processor.get("size"), int | float)
+    return is_number and not processor.flag("default_to_square", True)
+
+
 def _read_fixed(processor: Settings) -> Fields:
     size = processor.size("size")
-    if size is None:
+    if size is None or _is_short_side(processor):
         raise _unsupported(processor, "size", "a height and a width")
     if processor.flag("do_center_crop", False) and processor.size("crop_size") != size:
         raise _unsupported(processor, "crop_size", f"no crop after resizing to {size}")
@@ -131,13 +145,15 @@ def _read_gemma3(processor: Settings) -> Fields:
 
 
 def _read_crop(processor: Settings) -> Fields:
-    size, crop = processor.get("size"), processor.size("crop_size")
-    if processor.get("size.height") is not None or isinstance(size, list | tuple):
-        return _read_fixed(processor)
-    if processor.flag("use_square_size", False):
+    is_pair = processor.size("size") is not None and not _is_short_side(processor)
+    # With this setting, transformers takes 224 x 224 whatever the size is.
+    is_default = is_pair and processor.size("size") == (224, 224)
+    if processor.flag("use_square_size", False) and not is_default:
         raise _unsupported(processor, "use_square_size", "a height and a width in size instead")
-    is_number = isinstance(size, int | float)
-    shortest = as_count("size", size) if is_number else processor.count("size.shortest_edge")
+    if is_pair:
+        return _read_fixed(processor)
+    crop = processor.size("crop_size")
+    shortest = processor.count("size" if _is_short_side(processor) else "size.shortest_edge")
     if shortest is None or processor.get("size.longest_edge") is not None:
         raise _unsupported(processor, "size", "a shortest_edge alone")
     if not processor.flag("do_center_crop", True):
@@ -177,22 +193,59 @@ def _read_area(processor: Settings) -> Fields:
     }
 
 
+def _read_gemma4(processor: Settings) -> Fields:
+    patch = processor.size("patch_size")
+    pool = processor.count("pooling_kernel_size")
+    tokens = processor.count("max_soft_tokens")
+    assert patch and pool and tokens  # The family has defaults for them.
+    return {
+        "resize_rule": "fill",
+        "spatial_merge_size": pool,
+        "max_area": tokens * (pool * patch[0]) ** 2,
+        "dynamic_resolution": True,
+    }
+
+
 def _unsupported(processor: Settings, name: str, expected: str) -> InputError:
     return InputError(f"{name}: expected {expected}, found {processor.get(name)!r}.")
 
 
-_HALVES = {"image_mean": HALF, "image_std": HALF}
+HALVES = {"image_mean": HALF, "image_std": HALF}
 _CLIP = {"image_mean": CLIP_MEAN, "image_std": CLIP_STD, "resample": BICUBIC}
 
 FAMILIES = {
-    "vit": Family(_read_fixed, {**_HALVES, "size": 224, "resample": BILINEAR}),
-    "siglip": Family(_read_fixed, {**_HALVES, "size": 224, "resample": BICUBIC}),
-    "gemma3": Family(_read_gemma3, {**_HALVES, "size": 224, "resample": BILINEAR}),
-    "clip": Family(_read_crop, {**_CLIP, "size": 224, "crop_size": 224, "do_center_crop": True}),
+    "vit": Family(_read_fixed, {**HALVES, "size": 224, "resample": BILINEAR}),
+    "siglip": Family(
+        _read_fixed,
+        {**HALVES, "size": (224, 224), "default_to_square": False, "resample": BICUBIC},
+    ),
+    "gemma3": Family(_read_gemma3, {**HALVES, "size": 224, "resample": BILINEAR}),
+    "gemma4": Family(
+        _read_gemma4,
+        {
+            "image_mean": 0.0,
+            "image_std": 1.0,
+            "do_normalize": False,
+            "resample": BICUBIC,
+            "patch_size": 16,
+            "pooling_kernel_size": 3,
+            "max_soft_tokens": 280,
+        },
+    ),
+    "clip": Family(
+        _read_crop,
+        {
+            **_CLIP,
+            "size": 224,
+            "default_to_square": False,
+            "crop_size": 224,
+            "do_center_crop": True,
+        },
+    ),
     "idefics3": Family(
         _read_tiles,
         {
-            **_HALVES,
+            **HALVES,
             "size": {"longest_edge": 1456},
             "max_image_size": {"longest_edge": 364},
             "resample": LANCZOS,

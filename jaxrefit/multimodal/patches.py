@@ -31,9 +31,9 @@ from jaxrefit.multimodal.config import (
     image_config_of,
 )
 from jaxrefit.multimodal.decoding import MAX_PIXELS, Folder, in_threads, named
+from jaxrefit.multimodal.grids import grids_of, merge_size, round_up, token_counts
 from jaxrefit.multimodal.nemo_helpers import resolve_dtype
 from jaxrefit.multimodal.pixels import Geometry, level_table, resize_images, resize_videos
-from jaxrefit.multimodal.resize import grids_of, merge_size, round_up, token_counts
 
 if TYPE_CHECKING:
     from jaxrefit.multimodal.decoding import ImageSource, VideoSource
@@ -224,6 +224,12 @@ def _cut(
 ) -> None:
     """Writes ``[3, H, W]`` frames into ``out``, as patches of (channel, frame, y, x)."""
     patch, (rows, cols) = config.patch_dim, grid
+    if config.resize_rule == "fill":  # Gemma 4 takes (y, x, channel).
+        cells = out.reshape(rows, cols, len(frames), patch, patch, 3)
+        for index, frame in enumerate(frames):
+            pieces = frame[:, : rows * patch, : cols * patch].reshape(3, rows, patch, cols, patch)
+            cells[:, :, index] = pieces.transpose(1, 3, 2, 4, 0)
+        return
     block = merge_size(config) if config.resize_rule == "area" else 1
     # One patch-wide run of pixels counts as one element, so NumPy's inner loop is not that short.
     run = np.dtype((np.void, patch * out.itemsize))
@@ -242,7 +248,8 @@ def _lookup_tables(
     """For each shard: the levels' values, where each feature's channel starts, the real rows."""
     _, rows, features = spec.local_shape
     values = np.tile(level_table(config).astype(dtype).reshape(-1), (spec.shards, 1))
-    channels = (spec.starts[:, 2:] + np.arange(features)) // (spec.shape[2] // 3)
+    columns = spec.starts[:, 2:] + np.arange(features)
+    channels = columns % 3 if config.resize_rule == "fill" else columns // (spec.shape[2] // 3)
     real = spec.starts[:, 1:2] + np.arange(rows) < count
     return values, (channels * 256).astype(np.int32), real
 

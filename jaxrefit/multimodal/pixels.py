@@ -27,13 +27,12 @@ from jaxrefit.multimodal.decoding import (
     load_video,
     named,
 )
+from jaxrefit.multimodal.grids import for_request, token_counts
 from jaxrefit.multimodal.resize import (
     Plan,
-    for_request,
     plan_frames,
     plan_image,
     resize,
-    token_counts,
 )
 
 if TYPE_CHECKING:
@@ -166,12 +165,16 @@ def resize_videos(
             "config with dynamic_resolution=True, from a processor that does not split images."
         )
 
-    def load(source: Any) -> Clip:
-        plan = None
+    if image_config.video_sizes is not None and image_config.video_sizes.refusal is not None:
+        raise InputError(f"config: cannot size videos: {image_config.video_sizes.refusal}")
 
-        def shrink(frame: "Image") -> np.ndarray:
-            nonlocal plan
-            plan = plan or plan_frames(frame.height, frame.width, config)
+    def load(source: Any) -> Clip:
+        first_size = None
+
+        def shrink(frame: "Image", count: int) -> np.ndarray:
+            nonlocal first_size
+            first_size = first_size or (frame.height, frame.width)
+            plan = plan_frames(*first_size, count, config)
             return _resized(frame, plan, image_config, max_pixels)[0]
 
         return load_video(source, config, shrink, frame_root, max_pixels)

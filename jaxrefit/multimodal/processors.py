@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxrefit.core.errors import InputError, check_choice, is_finite
@@ -18,20 +20,34 @@ from jaxrefit.multimodal.config import (
 from jaxrefit.multimodal.decoding import expanded, named
 from jaxrefit.multimodal.families import (
     FAMILIES,
+    MAX_PATCHES,
+    MIN_PATCHES,
     Fields,
-    Settings,
-    as_count,
     family_of,
     name_of,
+    read_family,
+    read_grid,
     read_settings,
 )
-from jaxrefit.multimodal.resize import for_request, merge_size, patch_grid
+from jaxrefit.multimodal.grids import for_request, merge_size, patch_grid
+from jaxrefit.multimodal.settings import Settings, as_count
+from jaxrefit.multimodal.video_settings import read_video_sizes
 
-_MIN, _MAX = "dynamic_resolution_min_patches", "dynamic_resolution_max_patches"
+_IMAGE_FILE = "preprocessor_config.json"
+_PROCESSOR_FILE = "processor_config.json"
+_TOKENIZER_FILE = "tokenizer_config.json"
+# A processor passes these on from its tokenizer's settings, which keep the keywords that it was
+# once loaded with. They then win over the settings of both images and videos.
+_KEYS_FROM_TOKENIZER = """
+    cap_pixels_per_frame crop_size default_to_square do_center_crop do_image_splitting do_normalize
+    do_pad do_pan_and_scan do_rescale do_resize image_mean image_std max_image_size max_pixels
+    max_soft_tokens max_video_tokens merge_size min_pixels pad_size patch_size pooling_kernel_size
+    resample rescale_factor size temporal_patch_size
+""".split()  # noqa: SIM905
 _SOURCES = {  # Where each required field is looked for, for the error that says it is missing.
     "patch_dim": "patch_size or patch_dim",
-    _MIN: "min_num_patches",
-    _MAX: "max_num_patches",
+    MIN_PATCHES: "min_num_patches",
+    MAX_PATCHES: "max_num_patches",
     "pixel_mean": "norm_mean or image_mean",
     "pixel_std": "norm_std or image_std",
     "spatial_merge_size": "the model's scale_factor",
@@ -76,10 +92,11 @@ def build_image_preprocessing_config(
     ``image_processor`` is an object, a dict, a ``preprocessor_config.json`` or a model's
     directory. Most leave the patch size to ``model_config``: an object, a dict or a
     ``config.json``, by default the directory's. ``family`` names the rule for a class that is not
-    known: ``"vit"``, ``"siglip"``, ``"gemma3"``, ``"clip"``, ``"idefics3"``, ``"qwen2_vl"``, or
-    ``"grid"`` for ``patch_grid``. Every other keyword that is not None overrides the field of its
-    name. If the settings state how many tokens an image takes, another count is an error, or a
-    warning if it follows from your own ``spatial_merge_size``.
+    known: ``"vit"``, ``"siglip"``, ``"gemma3"``, ``"gemma4"``, ``"clip"``, ``"idefics3"``,
+    ``"qwen2_vl"``, or ``"grid"`` for ``patch_grid``. Every other keyword that is not None overrides
+    the field of its name. If the settings state how many tokens an image takes, another count is an
+    error, or a warning if it follows from your own ``spatial_merge_size``. A directory or a whole
+    processor also supplies the video processor's rule for the size of frames.
 
     >>> config = build_image_preprocessing_config(
     ...     {"image_processor_type": "Gemma3ImageProcessor", "size": 896, "image_seq_length": 256},
@@ -96,8 +113,8 @@ def build_image_preprocessing_config(
         "dynamic_resolution_resize_mode": dynamic_resolution_resize_mode,
         "patch_dim": patch_dim,
         "spatial_merge_size": spatial_merge_size,
-        _MIN: dynamic_resolution_min_patches,
-        _MAX: dynamic_resolution_max_patches,
+        MIN_PATCHES: dynamic_resolution_min_patches,
+        MAX_PATCHES: dynamic_resolution_max_patches,
         "pixel_mean": pixel_mean,
         "pixel_std": pixel_std,
     }
@@ -110,13 +127,16 @@ def build_image_preprocessing_config(
         elif processor.get("min_num_patches", "max_num_patches") is None:
             family = family_of(processor, model)
         if family in FAMILIES:
-            processor = Settings(processor.source, FAMILIES[family].defaults)
-            fields = _shared_fields(processor, model) | _family_fields(family, processor, model)
+            passed_on = _tokenizer_settings(image_processor, others)
+            processor = Settings(processor.source, FAMILIES[family].defaults, passed_on)
+            fields = read_family(family, processor, model)
+            directory = _directory_of(image_processor)
+            fields["video_sizes"] = read_video_sizes(family, processor, model, others, directory)
         else:
-            fields = _shared_fields(processor, model) | _grid_fields(processor)
+            fields = read_grid(processor, model, is_chosen=family == "grid")
         limits = {
             key: overrides.pop(key)
-            for key in (_MIN, _MAX)
+            for key in (MIN_PATCHES, MAX_PATCHES)
             if family in FAMILIES and key in overrides
         }
         fields |= overrides
@@ -127,6 +147,9 @@ def build_image_preprocessing_config(
             merge = _merge_size_for(config, stated[0][1] if stated else _GEMMA3_TOKENS) or merge
             config = dataclasses.replace(config, spatial_merge_size=merge, pixel_shuffle=merge > 1)
         config = _finished(_with_limits(config, limits))
+        if family == "gemma4":  # Its files state the most tokens that an image can take.
+            return config
+        stated += _llava_token_counts(config, others)
         _check_token_counts(config, stated, model, is_overridden=spatial_merge_size is not None)
         return config
 
@@ -137,18 +160,56 @@ def _read(
     """The settings of the image processor, of the model, and of any processor around the first."""
     if image_processor is None:  # It would read as a file that leaves every setting out.
         raise InputError("image_processor: expected a processor, a dict or a path, found None.")
-    files = "preprocessor_config.json", "processor_config.json"
-    processor = read_settings("image_processor", image_processor, *files)
+    processor = read_settings("image_processor", image_processor, _IMAGE_FILE, _PROCESSOR_FILE)
     others = []
-    if processor.get("image_processor") is not None:  # A whole processor, with its tokenizer.
-        processor, others = Settings(processor.get("image_processor")), [processor]
     if isinstance(image_processor, str | os.PathLike):
         directory = expanded(image_processor)
         if model_config is None and (directory / "config.json").is_file():
             model_config = directory
-        if (directory / files[1]).is_file():
-            others.append(read_settings("image_processor", directory, files[1]))
+        if (directory / _PROCESSOR_FILE).is_file():
+            others.append(read_settings("image_processor", directory, _PROCESSOR_FILE))
+    # A whole processor holds the image processor. Transformers prefers that to a file of its own.
+    if not others and processor.get("image_processor") is not None:
+        others.append(processor)
+    for whole in (*others, processor):
+        if whole.get("image_processor") is not None:
+            processor = Settings(whole.get("image_processor"))
+            break
     return processor, read_settings("model_config", model_config, "config.json"), others
+
+
+def _tokenizer_settings(source: SettingsSource, others: list[Settings]) -> Fields:
+    tokenizer = Settings(others[0].get("tokenizer.init_kwargs") if others else None)
+    if isinstance(source, str | os.PathLike) and (expanded(source) / _TOKENIZER_FILE).is_file():
+        tokenizer = read_settings("image_processor", source, _TOKENIZER_FILE)
+    return {key: tokenizer.get(key) for key in _KEYS_FROM_TOKENIZER}
+
+
+def _directory_of(source: SettingsSource) -> Path | None:
+    """The model's directory, if the source is that or one of the files that transformers saves."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = expanded(source)
+    if path.is_dir():
+        return path
+    return path.parent if path.name in (_IMAGE_FILE, _PROCESSOR_FILE) else None
+
+
+def _llava_token_counts(
+    config: ImageProcessingConfig, processors: list[Settings]
+) -> list[tuple[str, int]]:
+    """LLaVA's processor adds the encoder's class token, and by default drops one token again."""
+    counts = []
+    for processor in processors:
+        added = processor.get("num_additional_image_tokens")
+        if added is None:
+            continue
+        added = as_count("num_additional_image_tokens", added, 0)
+        dropped = int(processor.get("vision_feature_select_strategy") == "default")
+        if added != dropped:
+            tokens = config.num_img_embeddings_per_tile + added - dropped
+            counts.append(("num_additional_image_tokens", tokens))
+    return counts
 
 
 def _stated_token_counts(*sources: Settings) -> list[tuple[str, int]]:
@@ -194,47 +255,6 @@ def _check_token_counts(
             )
 
 
-def _shared_fields(processor: Settings, model: Settings) -> Fields:
-    patch = processor.size("patch_size", "patch_dim")
-    patch = patch or model.size("patch_size", "vision_config.patch_size")
-    merge = processor.count("merge_size", "spatial_merge_size") or 1
-    if (ratio := processor.get("downsample_ratio")) is not None:
-        if not is_finite(ratio) or not 1e-3 <= ratio <= 1:
-            raise InputError(f"downsample_ratio: expected 0.001 to 1, found {ratio!r}.")
-        merge = round(1 / ratio)
-    return {
-        "patch_dim": patch and patch[0],
-        "spatial_merge_size": merge,
-        "pixel_mean": processor.get("norm_mean", "image_mean"),
-        "pixel_std": processor.get("norm_std", "image_std"),
-    }
-
-
-def _grid_fields(processor: Settings) -> Fields:
-    least, most = processor.get("min_num_patches"), processor.get("max_num_patches")
-    return {
-        _MIN: None if least is None else as_count("min_num_patches", least, 0),
-        _MAX: None if most is None else as_count("max_num_patches", most, -1),  # Below 1: no cap.
-        "dynamic_resolution_model_length": processor.count("max_model_len"),
-    }
-
-
-def _family_fields(family: str, processor: Settings, model: Settings) -> Fields:
-    if not processor.flag("do_resize", True):
-        raise InputError("do_resize: expected True, found False. Give patchify the pixels instead.")
-    fields = FAMILIES[family].read(processor)
-    fields |= {"resample": as_count("resample", processor.get("resample"), 0), "alpha": "white"}
-    if not processor.flag("do_rescale", True):
-        fields["rescale_factor"] = 1.0
-    elif processor.get("rescale_factor") is not None:
-        fields["rescale_factor"] = processor.get("rescale_factor")
-    if not processor.flag("do_normalize", True):
-        fields |= {"pixel_mean": 0.0, "pixel_std": 1.0}
-    if family == "idefics3":
-        fields["spatial_merge_size"] = model.count("scale_factor")
-    return fields
-
-
 def _check_complete(fields: Fields, family: str | None) -> None:
     missing = [field for field in _SOURCES if field in fields and fields[field] is None]
     if not missing:
@@ -253,18 +273,28 @@ def _with_limits(config: ImageProcessingConfig, limits: Fields) -> ImageProcessi
     limits = {key: as_count(key, value) for key, value in limits.items()}
     if not limits or rule_of(config) == "grid":
         return dataclasses.replace(config, **limits)
-    if config.resize_rule != "area":
+    if config.resize_rule not in ("area", "fill"):
         raise InputError(
             f"{next(iter(limits))}: expected no limit on patches, since the processor has one size "
             "of image or tile. To resize by patch_grid instead, build with family='grid'."
         )
-    assert config.min_area and config.max_area
+    if config.resize_rule == "fill" and MIN_PATCHES in limits:
+        raise InputError(
+            f"{MIN_PATCHES}: expected no minimum, since every image fills the maximum."
+        )
+    assert config.max_area
     area = config.patch_dim**2
-    most = limits[_MAX] * area if _MAX in limits else config.max_area
-    least = limits[_MIN] * area if _MIN in limits else min(config.min_area, most)
+    most = limits[MAX_PATCHES] * area if MAX_PATCHES in limits else config.max_area
+    least = limits[MIN_PATCHES] * area if MIN_PATCHES in limits else min(config.min_area or 0, most)
     if not max(least, merge_size(config) ** 2 * area) <= most:
-        raise InputError(f"{_MAX}: expected at least the minimum and one token, found {limits}.")
-    return _finished(dataclasses.replace(config, min_area=least, max_area=most))
+        raise InputError(
+            f"{MAX_PATCHES}: expected at least the minimum and one token, found {limits}."
+        )
+    video = config.video_sizes
+    if video is not None and MAX_PATCHES in limits:
+        video = dataclasses.replace(video, max_frame_area=most)
+    limited = dataclasses.replace(config, min_area=least or None, max_area=most, video_sizes=video)
+    return _finished(limited)
 
 
 def _finished(config: ImageProcessingConfig) -> ImageProcessingConfig:
@@ -273,9 +303,12 @@ def _finished(config: ImageProcessingConfig) -> ImageProcessingConfig:
         patch_grid(1, 1, for_request(config, 1))
         return config
     derived: Fields
-    if config.min_area and config.max_area:
-        least, most = (area // config.patch_dim**2 for area in (config.min_area, config.max_area))
-        derived = {_MIN: least, _MAX: most}
+    if config.max_area:
+        area = config.patch_dim**2
+        derived = {
+            MIN_PATCHES: (config.min_area or 0) // area,
+            MAX_PATCHES: config.max_area // area,
+        }
     else:
         assert config.img_h and config.img_w
         rows, cols = config.img_h // config.patch_dim, config.img_w // config.patch_dim
@@ -287,7 +320,11 @@ def _finished(config: ImageProcessingConfig) -> ImageProcessingConfig:
                 "Check that the model config belongs to this processor."
             )
         tokens = patches // merge**2
-        derived = {_MIN: patches, _MAX: patches, "num_img_embeddings_per_tile": tokens}
+        derived = {
+            MIN_PATCHES: patches,
+            MAX_PATCHES: patches,
+            "num_img_embeddings_per_tile": tokens,
+        }
     return dataclasses.replace(config, **derived)
 
 
@@ -315,7 +352,12 @@ def build_video_preprocessing_config(
     check_kind("image_config", image_config, ImageProcessingConfig)
     if (target := generation.count("video_target_num_patches")) is not None:
         with named("video_target_num_patches"):
-            image_config = _with_limits(image_config_of(image_config), {_MAX: target})
+            image_config = _with_limits(image_config_of(image_config), {MAX_PATCHES: target})
+        if image_config.video_sizes is not None:  # The target replaces the processor's own budget.
+            sizes = dataclasses.replace(
+                image_config.video_sizes, max_area=sys.maxsize, max_video_tokens=None
+            )
+            image_config = dataclasses.replace(image_config, video_sizes=sizes)
     group = generation.count("video_temporal_patch_size") or image_config.temporal_patch_size
     return VideoProcessingConfig(
         image_config,

@@ -22,7 +22,7 @@ from jaxrefit.multimodal.batch import (
 )
 from jaxrefit.multimodal.config import Config, image_config_of
 from jaxrefit.multimodal.decoding import named
-from jaxrefit.multimodal.resize import token_counts
+from jaxrefit.multimodal.grids import token_counts
 
 
 def build_prompt_and_multimodal_data(

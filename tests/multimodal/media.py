@@ -1,6 +1,7 @@
 """Images, videos, processor settings and a slow reference that the multimodal tests share."""
 
 import io
+import json
 
 import av
 import numpy as np
@@ -14,12 +15,30 @@ GRID = mm.ImageProcessingConfig(
 VIDEO = mm.VideoProcessingConfig(GRID, num_frames=4, temporal_patch_size=2)
 RAW = mm.ImageProcessingConfig(1, dynamic_resolution=True, dynamic_resolution_max_patches=4096)
 QWEN = {"image_processor_type": "Qwen2VLImageProcessor"}
+QWEN3 = QWEN | {
+    "patch_size": 16,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "size": {"shortest_edge": 65536, "longest_edge": 16777216},
+}
+QWEN3_VIDEO = {
+    "video_processor_type": "Qwen3VLVideoProcessor",
+    "size": {"shortest_edge": 4096, "longest_edge": 25165824},
+}
+GEMMA4 = {"image_processor_type": "Gemma4ImageProcessor", "image_seq_length": 280}
 SMOLVLM = {
     "image_processor_type": "Idefics3ImageProcessor",
     "size": {"longest_edge": 2048},
     "max_image_size": {"longest_edge": 512},
 }
 SMOLVLM_MODEL = {"scale_factor": 4, "vision_config": {"patch_size": 16}}
+
+
+def saved(directory, **files):
+    """A model's directory, with a JSON file for each keyword."""
+    for name, settings in files.items():
+        (directory / f"{name}.json").write_text(json.dumps(settings))
+    return directory
 
 
 def rgb(height, width, seed=0):

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import jaxrefit as jr
 from jaxrefit import multimodal as mm
-from jaxrefit.multimodal.resize import plan_image, video_grid
+from jaxrefit.multimodal.grids import video_grid
+from jaxrefit.multimodal.resize import plan_image
 from tests.multimodal.media import QWEN, rgb
 
 

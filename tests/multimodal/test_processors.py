@@ -2,13 +2,14 @@ import json
 import re
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
 import jaxrefit as jr
 from jaxrefit import multimodal as mm
-from tests.multimodal.media import GRID, QWEN, SMOLVLM, SMOLVLM_MODEL, decoded, rgb
+from tests.multimodal.media import GEMMA4, GRID, QWEN, SMOLVLM, SMOLVLM_MODEL, decoded, rgb, saved
 
 build = mm.build_image_preprocessing_config
 build_video = mm.build_video_preprocessing_config
@@ -162,6 +163,35 @@ def test_the_default_count_in_a_llava_config_only_warns():
         assert build(DINO, model_config=model).num_img_embeddings_per_tile == 256
 
 
+def test_gemma4_fills_its_budget_and_puts_the_channel_last():
+    config = build(GEMMA4)
+    pixels = mm.prepare_images([rgb(100, 150), rgb(1, 900)], config, normalize=False)
+    assert pixels.imgs_sizes.tolist() == [[624, 960], [48, 13440]]
+    assert pixels.num_tokens == (260, 280)
+
+    config = build(GEMMA4 | {"do_normalize": True, "image_mean": [0, 1, 2]})
+    image = rgb(672, 960)  # It fills the budget as it is.
+    expected = image[16:32, 32:48] / 255 - [0, 1, 2]
+    mesh = jax.make_mesh((8,), ("features",))
+    by_feature = jax.NamedSharding(mesh, jax.P(None, None, "features"))
+    found = mm.preprocess_images(image, config, sharding=by_feature).imgs[0, 60 + 2]
+    np.testing.assert_allclose(found, expected.ravel(), atol=1e-6)
+
+
+def test_the_files_of_a_directory_win_over_each_other_as_in_transformers(tmp_path):
+    saved(tmp_path, preprocessor_config=QWEN | {"max_pixels": 10_000})
+    assert build(tmp_path).max_area == 10_000
+    saved(tmp_path, processor_config={"image_processor": QWEN | {"max_pixels": 20_000}})
+    assert build(tmp_path).max_area == 20_000
+    saved(tmp_path, tokenizer_config={"max_pixels": 30_000})
+    assert build(tmp_path).max_area == 30_000
+
+
+def test_the_grid_follows_the_settings_for_pixel_values():
+    config = build(DYNAMIC | {"do_normalize": False, "rescale_factor": 0.5, "resample": 0})
+    assert (config.pixel_std, config.rescale_factor, config.resample) == ((1, 1, 1), 0.5, 0)
+
+
 def test_qwen_has_its_own_grid_and_limits():
     found = mm.preprocess_images(rgb(100, 150), build(QWEN))
     assert found.imgs.shape == (1, 80, 1176) and found.imgs_sizes.tolist() == [[112, 140]]
@@ -185,6 +215,19 @@ def test_qwen_has_its_own_grid_and_limits():
         ({**VIT, "num_query_tokens": 32}, {"patch_dim": 14}, "No merge .* gives 32"),
         ({**DYNAMIC, "image_seq_length": 64}, {}, "a count that depends on the image"),
         (VIT, {"family": "resnet"}, "family: expected one of"),
+        ({**VIT, "size": 224, "default_to_square": False}, {"patch_dim": 16}, "size: expected a h"),
+        ({**VIT, "size": 224}, {"patch_dim": 16, "family": "siglip"}, "size: expected a height"),
+        ({**VIT, "do_pad": True, "pad_size": 256}, {"patch_dim": 16}, "pad_size"),
+        ({**VIT, "patch_size": [16, 8]}, {}, "patch_size: expected a square"),
+        ({**DINO, "size": [32, 32], "use_square_size": True}, {"patch_dim": 8}, "use_square_size"),
+        ({**DYNAMIC, "do_center_crop": True}, {}, "do_center_crop"),
+        ({**DYNAMIC, "do_resize": False}, {}, "do_resize"),
+        (GEMMA4, {"dynamic_resolution_min_patches": 9}, "expected no minimum"),
+        (
+            {"image_processor": DINO, "num_additional_image_tokens": 1},
+            {"patch_dim": 14},
+            "num_additional_image_tokens: expected the 257 tokens",
+        ),
         ({**VIT, "do_resize": False}, {"patch_dim": 16}, "do_resize"),
         ({**VIT, "do_normalize": "false"}, {"patch_dim": 16}, "do_normalize: expected bool"),
         ({**VIT, "size": "224"}, {"patch_dim": 16}, "size: expected an integer"),

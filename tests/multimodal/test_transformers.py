@@ -8,7 +8,17 @@ import pytest
 from PIL import Image
 
 from jaxrefit import multimodal as mm
-from tests.multimodal.media import GRID, encoded, reference_patches, rgb
+from tests.multimodal.media import (
+    GEMMA4,
+    GRID,
+    QWEN,
+    QWEN3,
+    QWEN3_VIDEO,
+    encoded,
+    reference_patches,
+    rgb,
+    saved,
+)
 
 pytestmark = pytest.mark.oracle
 
@@ -114,6 +124,7 @@ TILES = {"size": {"longest_edge": 100}, "max_image_size": {"longest_edge": 32}}
         ("Gemma3", {"size": {"height": 128, "width": 128}}),
         ("CLIP", {"size": 40, "crop_size": 32}),
         ("CLIP", {"size": {"height": 32, "width": 32}, "crop_size": 32}),
+        ("CLIP", {"size": 32, "crop_size": 32, "default_to_square": True}),
         ("Bit", {"size": 25, "crop_size": {"height": 32, "width": 40}}),
         ("Idefics3", TILES),
         ("Idefics3", {**TILES, "size": {"longest_edge": 31}}),
@@ -137,7 +148,9 @@ def test_each_family_is_exact_at_many_sizes(name, settings):
         assert_same_pixels(processor, config, Image.fromarray(rgb(*size)))
 
 
-@pytest.mark.parametrize("name", ["ViT", "Siglip", "CLIP", "Bit", "Idefics3", "SmolVLM", "Qwen2VL"])
+@pytest.mark.parametrize(
+    "name", ["ViT", "Siglip", "CLIP", "Bit", "Idefics3", "SmolVLM", "Qwen2VL", "Gemma4"]
+)
 def test_defaults_are_those_of_transformers(name):
     import transformers
 
@@ -153,6 +166,129 @@ def test_image_modes_convert_as_in_transformers(mode):
     image = Image.fromarray(np.dstack([rgb(40, 60), rgb(40, 60, 1)[..., 0]])).convert(mode)
     with Image.open(io.BytesIO(encoded(image, "TIFF" if mode == "CMYK" else "PNG"))) as image:
         assert_same_pixels(processor, config, image)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"max_soft_tokens": 70, "patch_size": 4, "pooling_kernel_size": 2, "resample": 2},
+        {"max_soft_tokens": 140, "patch_size": 2, "do_normalize": True, "image_mean": [0, 1, 2]},
+    ],
+)
+def test_gemma4_is_exact_at_many_sizes(settings):
+    from transformers import Gemma4ImageProcessorPil
+
+    processor = Gemma4ImageProcessorPil(**settings)
+    config = mm.build_image_preprocessing_config(GEMMA4 | settings)
+    for size in [*SIZES, (900, 2), *FUZZ]:
+        image = Image.fromarray(rgb(*size))
+        expected = processor(image, return_tensors="np")
+        found = mm.preprocess_images(image, config)
+        positions = expected["image_position_ids"][0]
+        is_real = positions[:, 0] >= 0
+        patches = expected["pixel_values"][0][is_real]
+        np.testing.assert_array_equal(found.imgs[0], patches, strict=True)
+        assert found.num_tokens == tuple(expected["num_soft_tokens_per_image"])
+        rows, cols = found.imgs_sizes[0] // config.patch_dim
+        assert positions[is_real].tolist() == [[x, y] for y in range(rows) for x in range(cols)]
+
+
+SMALL_CLIP = {"size": {"shortest_edge": 16_000, "longest_edge": 150_000}}
+QWEN2_VIDEO = {"video_processor_type": "Qwen2VLVideoProcessor"}
+CAPPED = {"cap_pixels_per_frame": True}
+
+
+@pytest.mark.parametrize(
+    ("image", "video"),
+    [
+        (QWEN3, QWEN3_VIDEO),
+        (QWEN3, {"video_processor_type": "Qwen3VLVideoProcessor", "max_pixels": 140_000}),
+        (QWEN3, QWEN3_VIDEO | SMALL_CLIP),
+        (QWEN3, QWEN3_VIDEO | SMALL_CLIP | CAPPED | {"max_video_tokens": 20}),
+        (QWEN, None),
+        (QWEN, QWEN2_VIDEO | {"min_pixels": 3136, "max_pixels": 20_000}),
+        (QWEN, QWEN2_VIDEO | SMALL_CLIP | CAPPED | {"max_video_tokens": 100}),
+        (GEMMA4, {"video_processor_type": "Gemma4VideoProcessor"}),
+    ],
+)
+def test_a_directorys_videos_have_the_sizes_and_pixels_of_its_processor(tmp_path, image, video):
+    pytest.importorskip("torchvision")
+    from transformers import AutoVideoProcessor
+
+    saved(tmp_path, preprocessor_config=image)
+    if video is not None:
+        saved(tmp_path, video_preprocessor_config=video)
+    processor = AutoVideoProcessor.from_pretrained(tmp_path)
+    config = mm.build_image_preprocessing_config(tmp_path)
+    whole = {"image_processor": image, "video_processor": processor}
+    assert mm.build_image_preprocessing_config(whole) == config
+    for index, size in enumerate([(20, 45), (31, 29), *FUZZ[2:30]]):
+        count = 2 + index % 6 * 2
+        frames = np.stack([rgb(*size, seed) for seed in range(count)])
+        expected = processor(
+            frames, do_sample_frames=False, input_data_format="channels_last", return_tensors="pt"
+        )
+        patches = expected["pixel_values_videos"].flatten(end_dim=-2).numpy()
+        found = mm.preprocess_videos(
+            frames, mm.build_video_preprocessing_config(config, {"video_num_frames": count})
+        )
+        if "video_position_ids" in expected:
+            patches = patches[expected["video_position_ids"][..., 0].flatten().numpy() >= 0]
+        else:
+            grid = expected["video_grid_thw"][0].tolist()
+            assert grid == [count // 2, *found.imgs_sizes[0] // config.patch_dim]
+        assert found.num_tokens == (len(patches) // config.spatial_merge_size**2,)
+        assert found.imgs[0].shape == patches.shape
+        assert np.abs(found.imgs[0] - patches).max() < 2.01 / 255 / min(config.pixel_std)
+
+
+def test_a_whole_processor_gives_our_counts_after_it_is_saved(tmp_path):
+    pytest.importorskip("torchvision")
+    import transformers
+
+    tokens = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        SMOLVLM, min_pixels=4096, max_pixels=20_000
+    )
+    tokenizer.add_tokens(tokens, special_tokens=True)
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**QWEN3),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**SMALL_CLIP),
+    ).save_pretrained(tmp_path)
+    processor = transformers.Qwen3VLProcessor.from_pretrained(tmp_path)
+    config = mm.build_image_preprocessing_config(tmp_path)
+    assert mm.build_image_preprocessing_config(processor) == config
+
+    frames = np.stack([rgb(200, 300)] * 20)
+    with pytest.warns(FutureWarning, match="max_pixels"):
+        (ids,) = processor(
+            text="<|image_pad|><|vision_start|><|video_pad|><|vision_end|>",
+            images=frames[0],
+            videos=frames,
+            videos_kwargs={"num_frames": 6, "fps": None},
+        )["input_ids"]
+    video = mm.build_video_preprocessing_config(config, {"video_num_frames": 6})
+    assert mm.prepare_images(frames[0], video).num_tokens == (ids.count(processor.image_token_id),)
+    assert mm.prepare_videos(frames, video).num_tokens == (ids.count(processor.video_token_id),)
+
+
+def test_nemotron_omni_is_the_grid_with_two_keywords():
+    pytest.importorskip("torchvision")
+    from transformers import NemotronH_Omni_Reasoning_V3ImageProcessor
+
+    processor = NemotronH_Omni_Reasoning_V3ImageProcessor(min_num_patches=16, max_num_patches=128)
+    config = mm.build_image_preprocessing_config(
+        processor,
+        dynamic_resolution_rounding_mode="round_plus_half",
+        dynamic_resolution_resize_mode="torch_bicubic_antialias",
+    )
+    for size in [(48, 112), (100, 150), (640, 427)]:
+        image = Image.fromarray(rgb(*size))
+        expected = processor(image, return_tensors="np")["pixel_values"]
+        found = mm.preprocess_images(image, config).imgs[0]
+        np.testing.assert_allclose(found, expected.reshape(-1, 768), atol=1e-3)
 
 
 def test_qwens_video_patches():
