@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -95,6 +96,40 @@ def test_inspect_counts_whole_leaves_and_wide_elements(tmp_path, call):
     publish(tmp_path, [old, {"\x1b[2J": noise((32, 32), seed=1), "wide": np.arange(8) % 7}])
     assert [x["changed"] for x in call("inspect", tmp_path)["layers"]] == [1024, 1]
     assert "\x1b" not in call("inspect", tmp_path, text=True)
+
+
+@pytest.mark.parametrize("codec", ["fast", "compact"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_inspect_shows_a_scanned_model_layer_by_layer(tmp_path, call, axis, codec):
+    layers = [
+        {"up": trained((96, 64), rate=rate), "norm": (np.arange(64.0), np.arange(64.0) * n)}
+        for n, rate in enumerate([2e-5, 1e-6, 8e-5])
+    ]
+
+    def scanned(side):
+        stack = {x: np.stack([layer[x][side] for layer in layers], axis) for x in layers[0]}
+        return {"decoder": {"layers": stack}, "embed": np.zeros((3, 3), BF16)}
+
+    publish(tmp_path, [scanned(0), scanned(1)], codec=codec)
+    *rows, embed = call("inspect", tmp_path, "--leaves")["layers"]
+    assert embed["name"] == "embed"
+    assert [x["name"] for x in rows[1::2]] == [f"decoder.layers.{n}.up" for n in range(3)]
+    assert [x["changed"] for x in rows[::2]] == [64, 64, 64]  # That leaf went whole.
+    expected = [count_changed(*layer["up"]) for layer in layers]
+    found = [x["changed"] for x in rows[1::2]]
+    assert {x["is_estimate"] for x in rows[1::2]} == {codec == "compact"}
+    assert found == expected if codec == "fast" else sum(found) == sum(expected)
+    assert "decoder.layers.2 " in call("inspect", tmp_path, "--scan-axis", axis, text=True)
+    assert "one length on axis 2" in call("inspect", tmp_path, "--scan-axis", 2, status=2)["error"]
+
+
+def test_a_store_is_inspected_and_verified_without_jax(store, call):
+    script = (
+        "import sys; sys.modules['jax'] = None; from jaxrefit.cli import main; "
+        "sys.exit(main(['inspect', sys.argv[1]]) or main(['verify', sys.argv[1]]))"
+    )
+    found = subprocess.check_output([sys.executable, "-c", script, store], text=True)
+    assert found == call("inspect", store, text=True) + call("verify", store, text=True)
 
 
 def test_compact_deltas_are_inspected_verified_and_exported(tmp_path, call):

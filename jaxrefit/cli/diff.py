@@ -15,7 +15,7 @@ from jaxrefit.export.mapping import schema_of
 from jaxrefit.files.access import resolve
 from jaxrefit.files.safetensors_io import TensorInfo
 from jaxrefit.hf import directory as hf_directory
-from jaxrefit.store.survey import layer_rows
+from jaxrefit.store.layers import Changed, layer_rows
 from jaxrefit.sync.narrowing import Narrowing
 
 _BYTES_AT_ONCE = 2**29
@@ -51,7 +51,7 @@ def _diff(arguments: argparse.Namespace) -> Outcome:
                 changed = int(
                     np.count_nonzero(integers_of(before[name]) != integers_of(after[name]))
                 )
-                counts.append(((name,), changed, math.prod(tensors[name].shape)))
+                counts.append(Changed((name,), changed, math.prod(tensors[name].shape)))
             del before, after
     layers = layer_rows(counts, by_leaf=arguments.leaves)
     changed, total = sum(x.changed for x in layers), sum(x.total for x in layers)

@@ -4,14 +4,24 @@ import argparse
 import dataclasses
 import json
 
-from jaxrefit.checkpoint import list_checkpoint
+import jaxrefit as jr
 from jaxrefit.cli import reports
 from jaxrefit.cli.reports import Outcome, counted
 from jaxrefit.core.errors import CorruptError, InputError
 from jaxrefit.store import survey
+from jaxrefit.store.layers import layer_rows, leaf_changes
 from jaxrefit.store.survey import History, Problem
 
-_HEADER = ("version", "epoch", "kind", "changed", "delta bytes", "anchor bytes", "metadata")
+_HEADER = (
+    "version",
+    "epoch",
+    "kind",
+    "changed",
+    "non-finite",
+    "delta bytes",
+    "anchor bytes",
+    "metadata",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +37,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--leaves", action="store_true", help="show each leaf, not each layer")
     parser.add_argument(
+        "--scan-axis",
+        metavar="N",
+        type=reports.count,
+        help="the axis on which a scanned model stacks its layers (default: 0 or 1, by the shapes)",
+    )
+    parser.add_argument(
         "--relay", metavar="URL", help="the run's relay, to show its servers and their lag"
     )
     reports.set_command(parser, _inspect)
@@ -36,9 +52,11 @@ def _inspect(arguments: argparse.Namespace) -> Outcome:
     if path := reports.checkpoint_at(arguments):
         if arguments.version is not None:
             raise InputError(f"--version: {path} is a checkpoint, which has no versions.")
+        if arguments.scan_axis is not None:
+            raise InputError(f"--scan-axis: {path} is a checkpoint, which has no changes.")
         if arguments.relay is not None:
             raise InputError(f"--relay: {path} is a checkpoint, which has no servers.")
-        contents = list_checkpoint(path)
+        contents = jr.checkpoint.list_checkpoint(path)
         return Outcome({"kind": "checkpoint", **dataclasses.asdict(contents)}, [str(contents)])
 
     history, found = History(arguments.url, reports.storage_options(arguments)), list[Problem]()
@@ -48,8 +66,8 @@ def _inspect(arguments: argparse.Namespace) -> Outcome:
         shown = max(versions, key=lambda row: (row.kind == "delta", row.version)).version
     if shown is not None:
         try:
-            changes = survey.leaf_changes(history, history.manifest(shown))
-            layers = survey.layer_rows(changes, by_leaf=arguments.leaves)
+            changes = leaf_changes(history, history.manifest(shown), arguments.scan_axis)
+            layers = layer_rows(changes, by_leaf=arguments.leaves)
         except CorruptError as error:
             found.append(Problem(shown, shown, str(error)))
     problems = history.lasting(found)
@@ -94,6 +112,7 @@ def _cells(row: survey.VersionRow) -> tuple[str, ...]:
     return (
         *map(str, (row.version, row.epoch, row.kind)),
         f"{row.changed / max(row.total, 1):.3%}",
+        "?" if row.non_finite is None else f"{row.non_finite:,}",
         *(f"{size:,}" if size else "-" for size in (row.delta_bytes, row.anchor_bytes)),
         notes if len(notes) <= 48 else f"{notes[:45]}...",
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import os
 import re
@@ -14,7 +15,7 @@ from jaxrefit.core.errors import CorruptError, InputError, RefitError
 from jaxrefit.core.reports import Table, Tabular, printable
 from jaxrefit.files.access import resolve
 from jaxrefit.files.buckets import is_bucket_url
-from jaxrefit.store.survey import LayerRow
+from jaxrefit.store.layers import LayerRow
 
 SOUND, DAMAGED, WRONG_CALL = 0, 1, 2
 EXITS = "Exits with 0 on success, 1 if the data is damaged, and 2 on a wrong call."
@@ -44,7 +45,11 @@ def counted(number: int, noun: str) -> str:
 
 
 def layer_table(layers: Sequence[LayerRow], title: str) -> str:
-    rows = [(x.name, f"{x.changed:,}", f"{x.total:,}", f"{x.density:.3%}") for x in layers]
+    rows = []
+    for layer in layers:
+        about = "~" if layer.is_estimate else ""
+        changed = f"{about}{layer.changed:,}"
+        rows.append((layer.name, changed, f"{layer.total:,}", f"{about}{layer.density:.3%}"))
     return str(Rows(rows, (title, "changed", "elements", "density")))
 
 
@@ -101,7 +106,9 @@ def storage_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def checkpoint_at(arguments: argparse.Namespace) -> str | None:
     """The path of the checkpoint that the URL names, or of a directory of them, if it does."""
-    from jaxrefit.checkpoint import directory  # Here, since `follow` runs without JAX.
+    if importlib.util.find_spec("jax") is None:  # A server may lack it, and reads only stores.
+        return None
+    from jaxrefit.checkpoint import directory
 
     url = arguments.url
     if url.startswith("file:///"):

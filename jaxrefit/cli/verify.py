@@ -2,7 +2,7 @@
 
 import argparse
 
-from jaxrefit.checkpoint import verify_checkpoint
+import jaxrefit as jr
 from jaxrefit.cli import reports
 from jaxrefit.cli.reports import Outcome, counted
 from jaxrefit.core.errors import CorruptError
@@ -54,7 +54,7 @@ def _verify(arguments: argparse.Namespace) -> Outcome:
 def _verify_checkpoint(path: str) -> Outcome:
     fields = {"kind": "checkpoint", "path": path}
     try:
-        contents = verify_checkpoint(path)
+        contents = jr.checkpoint.verify_checkpoint(path)
     except CorruptError as error:
         verdict = {"sound": False, "problems": [{"message": str(error)}]}
         return Outcome(fields | verdict, [str(error), f"{path} is damaged."], reports.DAMAGED)

@@ -2,16 +2,11 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxrefit.core import dtypes
 from jaxrefit.core.errors import CorruptError, InputError, check_count
-from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.threads import in_parallel
 from jaxrefit.store.backends import Store, StoreLocation
 from jaxrefit.store.chain import Chain
@@ -20,7 +15,6 @@ from jaxrefit.store.records import HINT_KEY, HeadHint, Manifest, numbered_key, t
 from jaxrefit.store.relay import Relay
 from jaxrefit.store.reporting import follows_store
 from jaxrefit.wire import container
-from jaxrefit.wire.codecs import words_by_leaf
 
 _IN_MEMORY_BYTES = 2**28
 
@@ -117,7 +111,8 @@ class History:
 
     def _empty(self) -> InputError:
         return InputError(
-            f"{self.name}: expected a store with versions, found none. Check the URL."
+            f"{self.name}: expected a store with versions, found none. Check the URL. A "
+            "checkpoint can be read only where JAX is installed."
         )
 
 
@@ -159,14 +154,7 @@ class VersionRow:
     dense_bytes: int
     digest: str
     metadata: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class LayerRow:
-    name: str
-    changed: int
-    total: int
-    density: float
+    non_finite: int | None
 
 
 def version_rows(history: History, problems: list[Problem]) -> list[VersionRow]:
@@ -189,43 +177,7 @@ def version_rows(history: History, problems: list[Problem]) -> list[VersionRow]:
                 dense_bytes=manifest.schema.nbytes,
                 digest=manifest.digest,
                 metadata=manifest.metadata,
+                non_finite=manifest.non_finite,
             )
         )
     return rows
-
-
-def leaf_changes(history: History, manifest: Manifest) -> list[tuple[Path, int, int]]:
-    """Each leaf's path, changed elements and all elements. One sent whole counts in full."""
-    leaves = manifest.schema.leaves
-    totals = [math.prod(leaf.shape) for leaf in leaves]
-    changed = totals
-    if manifest.base is not None:
-        words = np.zeros(len(leaves), np.int64)
-        with history.download(manifest) as download:
-            for tile in download.read(manifest.parts):
-                members = list(tile.region.leaves)
-                words[members] += words_by_leaf(tile, leaves[members[0]].dtype)
-        widths = [dtypes.words_per_element(leaf.dtype) for leaf in leaves]
-        changed = [count // width for count, width in zip(words.tolist(), widths, strict=True)]
-    return [(x.paths[0], n, total) for x, n, total in zip(leaves, changed, totals, strict=True)]
-
-
-def layer_rows(leaves: Iterable[tuple[Path, int, int]], *, by_leaf: bool) -> list[LayerRow]:
-    """Adds up the leaves of each layer: up to a path's first number, or else the leaf's parent."""
-    sums: dict[Path, tuple[int, int]] = {}
-    for path, changed, total in leaves:
-        keys = tuple(".".join(path).split("."))
-        if not by_leaf:
-            numbered = (n + 1 for n, key in enumerate(keys) if key.rpartition("_")[2].isdecimal())
-            keys = keys[: next(numbered, max(len(keys) - 1, 1))]
-        before = sums.get(keys, (0, 0))
-        sums[keys] = before[0] + changed, before[1] + total
-    return [
-        LayerRow(format_path(keys), *sums[keys], sums[keys][0] / max(sums[keys][1], 1))
-        for keys in sorted(sums, key=_in_counting_order)
-    ]
-
-
-def _in_counting_order(keys: Path) -> list[tuple[str, int, str]]:
-    stems = [key.rstrip("0123456789") for key in keys]
-    return [(stem, len(key), key) for stem, key in zip(stems, keys, strict=True)]
