@@ -62,6 +62,7 @@ if typing.TYPE_CHECKING:
     from jaxrefit.replica.host_subscriber import HostSubscriber
     from jaxrefit.replica.report import PullReport
     from jaxrefit.sync.copying import copy_weights
+    from jaxrefit.sync.footprint import MemoryEstimate, estimate_memory
     from jaxrefit.sync.publisher import Publisher
     from jaxrefit.sync.report import PublishReport
     from jaxrefit.sync.subscriber import Subscriber
@@ -75,6 +76,7 @@ __all__ = [
     "InputError",
     "LayerCost",
     "LayerCosts",
+    "MemoryEstimate",
     "MismatchError",
     "ModuleCaches",
     "OverWriteWithGradient",
@@ -110,6 +112,7 @@ __all__ = [
     "dequantize_linear_layers",
     "digest",
     "encode_delta",
+    "estimate_memory",
     "export",
     "extract_static_parameters",
     "fake_quantize_layers",
@@ -149,6 +152,8 @@ _MODULES = {  # Every other name is from `infra`.
     "digest": "arrays.digest",
     "encode_delta": "delta.codec",
     "fake_quantize_layers": "export.fake_quantization",
+    "estimate_memory": "sync.footprint",
+    "MemoryEstimate": "sync.footprint",
     "load_checkpoint": "checkpoint",
     "save_checkpoint": "checkpoint",
 }

@@ -36,7 +36,7 @@ TASKS = (
         "Send weights to servers",
         "sync production vllm",
         "Publisher Subscriber HostSubscriber copy_weights PublishReport PullReport "
-        "encode_delta apply_delta digest",
+        "encode_delta apply_delta digest estimate_memory MemoryEstimate",
     ),
     Task(
         "export",

@@ -66,7 +66,7 @@ def bind_equation(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     """The results of one equation of a jaxpr, under its own named scopes and mesh."""
     primitive, source = equation.primitive, equation.source_info
     params = primitive.get_bind_params(equation.params)
-    functions, params = params if isinstance(params, tuple) else ((), params)  # Older releases.
+    functions, params = params if isinstance(params, tuple) else ((), params)  # Older JAX.
     scopes = source_info_util.current_name_stack() + source.name_stack
     with source_info_util.user_context(source.traceback, name_stack=scopes), equation.ctx.manager:
         results = primitive.bind(*functions, *operands, **params)

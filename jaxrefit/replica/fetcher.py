@@ -12,7 +12,7 @@ from jaxrefit.core.clock import Clock
 from jaxrefit.core.errors import RefitError
 from jaxrefit.core.group import Codec, Group, deserialize_error
 from jaxrefit.store.chain import Chain, FetchPlan, FetchStep, Planner
-from jaxrefit.store.parts import Download, Needs
+from jaxrefit.store.parts import Download, Needs, download_memory
 from jaxrefit.store.records import Manifest, Part
 from jaxrefit.store.relay import Relay
 from jaxrefit.store.watching import Watcher
@@ -171,7 +171,7 @@ class Fetcher:
             old.needs = needs
             return old
         self.close()
-        memory = min(target.schema.nbytes // 64 // max(len(group.processes), 1), 2**29)
+        memory = download_memory(target.schema.nbytes, len(group.processes))
         self._download = Download(self._chain.store, target.schema, memory, needs, self._relay)
         return self._download
 

@@ -45,9 +45,14 @@ def part_size(nbytes: int) -> int:
     return min(max(nbytes // 128, 2**20), _LARGEST_PART)
 
 
-def _bytes_under_way(nbytes: int) -> int:
+def bytes_under_way(nbytes: int) -> int:
     """Room for 4 parts, and up to 16 once a model is large enough for its parts to stop growing."""
     return min(max(nbytes // 32, 4 * part_size(nbytes)), 16 * part_size(nbytes))
+
+
+def download_memory(nbytes: int, processes: int) -> int:
+    """How much of a download each of so many processes keeps in memory."""
+    return min(nbytes // 64 // max(processes, 1), 2**29)
 
 
 class Upload:
@@ -84,7 +89,7 @@ class Upload:
                 yield size, functools.partial(self._upload, number, group, total < self._relay_room)
             meanwhile()
 
-        return tuple(in_parallel(uploads(), _bytes_under_way(self._nbytes)))
+        return tuple(in_parallel(uploads(), bytes_under_way(self._nbytes)))
 
     def __enter__(self) -> Self:
         return self
@@ -251,7 +256,7 @@ class Download:
         if len(requests) == 1:  # A thread would only add to the time.
             return iter([attempt(requests[0][2])])
         tasks = ((size, functools.partial(attempt, request)) for _, size, request in requests)
-        return in_parallel(tasks, _bytes_under_way(self.schema.nbytes), most=READS_AT_ONCE)
+        return in_parallel(tasks, bytes_under_way(self.schema.nbytes), most=READS_AT_ONCE)
 
     def _read_whole(self, source: _Source) -> list[Tile]:
         part, name = source.part, self._store.describe(source.part.key)
