@@ -24,7 +24,7 @@ import jaxrefit as jr
 from benchmarks import decoders
 from benchmarks.decoders import Decoder
 
-DECODER = Decoder(layers=8, width=2048, hidden=5632, key_width=512, vocabulary=16000)
+DECODER = Decoder(layers=8, width=1536, hidden=4096, key_width=384, vocabulary=16000)
 TOLERANCE = 0.15
 
 

@@ -167,7 +167,9 @@ def _subscriber(
     sizes: _Sizes, published: int, density: float, donate: bool, has_transform: bool
 ) -> tuple[float, float]:
     """The bytes on a device, and on a host."""
-    device = float(sizes.device + (sizes.batch if donate else sizes.device))
+    # On CPU the leaves of an anchor's batch share memory, which lasts until all are replaced.
+    batches = 2 if sizes.host_memory else 1
+    device = float(sizes.device + (batches * sizes.batch if donate else sizes.device))
     if has_transform:
         device += published * sizes.device / max(sizes.total, 1)
 
