@@ -7,7 +7,15 @@ import jaxrefit as jr
 from jaxrefit.cli import interrupts
 from jaxrefit.recipes import find_config, shipped_configs
 
-_RECIPE_MODULES = ("huggingface_hub", "jinja2", "pydantic", "tokenizers", "yaml")
+_RECIPE_MODULES = (
+    "huggingface_hub",
+    "jinja2",
+    "math_verify",
+    "pyarrow",
+    "pydantic",
+    "tokenizers",
+    "yaml",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

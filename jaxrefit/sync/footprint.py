@@ -152,7 +152,9 @@ def _publisher(
         )  # Its collectives must all run in step, so all results exist at once.
     elif sizes.host_memory and has_export:
         device += min(2 * sizes.bundle, sizes.device)  # The next is made while one is compared.
-    elif has_export or (is_cast and sizes.host_memory):
+    elif sizes.host_memory and is_cast:
+        device += sizes.bundle  # The check of a delta casts one at a time.
+    elif has_export:
         device += sizes.batch
     if not sizes.host_memory:
         device += sizes.batch * (_PROGRAM_SCRATCH if is_on_devices else 1 + _PROGRAM_SCRATCH)
