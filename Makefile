@@ -128,7 +128,7 @@ test-sglang-jax:
 	.venv-sglang-jax/bin/pytest tests/integrations/sglang_jax $(ARGS)
 
 # What HostSubscriber, the vLLM backend and `jaxrefit follow` need. docs/vllm.md has the same list.
-WITHOUT_JAX := ml_dtypes msgspec numba numpy obstore rich tqdm xxhash zstandard
+WITHOUT_JAX := ml_dtypes msgspec numba numpy obstore prometheus-client redis rich tqdm xxhash zstandard
 VLLM_RIG := tests/integrations/vllm/rig
 
 # PyPI's vLLM is built for CUDA. The rig leaves out its GPU packages, and supplies CPU kernels.
@@ -141,11 +141,12 @@ VLLM_RIG := tests/integrations/vllm/rig
 	touch $@
 
 .PHONY: test-vllm bench-vllm
-test-vllm: setup .venv-vllm/.installed
-	$(BIN)/pytest tests/integrations/vllm/test_vllm.py $(ARGS)
+test-vllm: setup .venv-vllm/.installed $(RELAY_SERVER)
+	RELAY_SERVER="$(RELAY_SERVER)" $(BIN)/pytest $(wildcard tests/integrations/vllm/test_*.py) $(ARGS)
 
 bench-vllm: setup .venv-vllm/.installed
 	$(BIN)/python -m benchmarks.vllm $(ARGS)
+	$(BIN)/python -m benchmarks.vllm_fp8 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,8 @@ from jaxrefit.wire.tables import Table
 
 _BLOCK_BYTES = 2**25
 _DENSEST_RECORD = 1 / 16  # Past this share of a buffer, copying it whole is as quick as patching.
+
+Allocator = Callable[[int], np.ndarray]  # Gives so many bytes of zeros, as uint8.
 
 
 @dataclass(eq=False)
@@ -40,17 +42,20 @@ class Buffer:
 class HostShards:
     """The ``Shards`` of one process of a ``Partition``.
 
+    Args:
+        allocator: Is called once, for the memory of all the buffers. None takes private memory.
+
     Attributes:
         buffers: By leaf and box.
         nbytes: Their size.
     """
 
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, allocator: Allocator | None = None) -> None:
         self.layout = layout = partition.layout
         self.grid = partition.grid
         self.nbytes = layout.nbytes
         check_allocatable(layout.schema, self.nbytes)
-        self.buffers = _allocate(layout.schema, partition.frames)
+        self.buffers = _allocate(layout.schema, partition.frames, allocator)
         self._buffer_of = [self.buffers[shard.leaf, shard.frame] for shard in layout.shards]
         addresses = [boxes.address_of(buffer.words) for buffer in self._buffer_of]
         self._memory = HostMemory(layout, np.array(addresses, np.int64), self.buffers)
@@ -144,7 +149,9 @@ class HostShards:
                 buffer.written = None
 
 
-def _allocate(schema: Schema, frames: Sequence[tuple[int, Box]]) -> dict[tuple[int, Box], Buffer]:
+def _allocate(
+    schema: Schema, frames: Sequence[tuple[int, Box]], allocator: Allocator | None
+) -> dict[tuple[int, Box], Buffer]:
     """Small buffers share blocks of huge pages, in which scattered words are quicker to reach."""
     sizes = []
     for leaf, box in frames:
@@ -152,8 +159,10 @@ def _allocate(schema: Schema, frames: Sequence[tuple[int, Box]]) -> dict[tuple[i
     padded = np.array([size + -size % 64 for size in sizes], np.int64)
 
     buffers = {}
-    for some in group_pieces(padded, _BLOCK_BYTES):
-        block = boxes.host_zeros((int(padded[some].sum()),), np.dtype(np.uint8))
+    groups = [slice(None)] if allocator else group_pieces(padded, _BLOCK_BYTES)
+    for some in groups:
+        nbytes = int(padded[some].sum())
+        block = allocator(nbytes) if allocator else boxes.host_zeros((nbytes,), np.dtype(np.uint8))
         for (leaf, box), size, step in zip(frames[some], sizes[some], padded[some], strict=True):
             info = schema.leaves[leaf]
             words = block[:size].view(info.word_dtype).reshape(boxes.shape_of(box))

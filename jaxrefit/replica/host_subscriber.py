@@ -182,7 +182,7 @@ class HostSubscriber(Follower):
 
         own = [_to_json(*frame) for some in frames.values() for frame in some]
         wanted = [_boxes_by_leaf(rows) for rows in self._group.gather("boxes", own)]
-        shards = HostShards(Partition(schema, wanted, self._group.me))
+        shards = self._make_shards(Partition(schema, wanted, self._group.me))
         initial = self._initial_tensors(schema, leaves)
         self._initial = None
         if self._group.run_on_leader("initial", initial is not None, all):
@@ -190,7 +190,10 @@ class HostSubscriber(Follower):
         listed = {name for name, index in indices.items() if isinstance(index, list)}
         return _Held(shards, frames, listed)
 
-    # A server's integration overrides the next three, to go by the names of its own checkpoint.
+    # A server's integration overrides the next four, to use its own memory and its own names.
+
+    def _make_shards(self, partition: Partition) -> HostShards:
+        return HostShards(partition)
 
     def _leaves_by_name(self, schema: Schema, where: str) -> dict[str, int]:
         leaves: dict[str, int] = {}
@@ -215,6 +218,15 @@ class HostSubscriber(Follower):
 
     def _initial_tensors(self, schema: Schema, leaves: dict[str, int]) -> Tensors | None:
         return self._initial
+
+
+class ManifestSubscriber(HostSubscriber):
+    """For the commands that need what a version records beside its weights."""
+
+    def pull_with_manifest(self, version: int | None) -> tuple[dict[str, Any], Manifest]:
+        tensors = self.pull(version)
+        assert self._manifest is not None
+        return tensors, self._manifest
 
 
 class _Held:

@@ -1,216 +1,227 @@
-"""Updates a running ``vllm serve`` over HTTP. It needs neither vLLM nor JAX."""
+"""Updates the weights of a running ``vllm serve``. It needs neither vLLM nor JAX."""
 
 import contextlib
-import http.client
-import json
-import os
+import math
 import threading
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any
 
-import msgspec
-
-from jaxrefit.core.errors import InputError, RefitError
+from jaxrefit.core.errors import RefitError
+from jaxrefit.integrations.vllm.rollout import Holding, Rollout, Stopped, Update
+from jaxrefit.integrations.vllm.routes import Asleep, Rank, Routes
+from jaxrefit.integrations.vllm.versions import Target
 
 PAUSE_MODES = ("keep", "wait", "abort")
 
-_SETUP = (
-    "Start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config "
-    """'{"backend": "jaxrefit"}', in an environment that has jaxrefit."""
-)
 _LONGEST_POLL_SECONDS = 0.25
-
-
-class _RankStatus(msgspec.Struct):
-    connected: bool
-    version: int | None
-    checksum: str | None
-    whole: bool
-    staging: bool
-    staged: int | None
-    staged_checksum: str | None
-    error: str | None
-
-
-class _Results(msgspec.Struct):
-    results: list[_RankStatus]
-
-
-class Target(NamedTuple):
-    """A version, and its manifest's checksum if the store has it.
-
-    A store that was cleared or restored gives an old number to new weights, so the number alone
-    cannot tell whether a server is current.
-    """
-
-    version: int
-    checksum: str | None
-
-    def matches(self, version: int | None, checksum: str | None) -> bool:
-        return version == self.version and self.checksum in (None, checksum)
-
-
-class Update(NamedTuple):
-    """How long a server took to stage a version while it served, and how long it then paused."""
-
-    stage_seconds: float
-    pause_seconds: float
+# A server generates nothing while it reads its weights, so that gets this share of its time.
+_VERIFYING_SHARE = 0.01
+_LONGEST_UNVERIFIED_SECONDS = 60.0
 
 
 class Server:
-    """One server, and the store that it pulls from.
+    """One server, and the store that it pulls from. It is a ``Member`` of a rollout.
 
     Args:
-        address: Such as ``http://127.0.0.1:8000``.
-        source: The ``init_info`` of the server's engine, which has the store's ``url``.
+        source: The ``init_info`` of the server's backend, which has the store's ``url``.
         pause_mode: What happens to running requests. They are kept and computed again with the new
             weights, waited for, or aborted.
-        timeout: The seconds that one request, or the staging of one version, may take.
+        timeout: The seconds that the staging of one version may take.
     """
 
     def __init__(
-        self, address: str, source: Mapping[str, Any], pause_mode: str, timeout: float
+        self, routes: Routes, source: Mapping[str, Any], pause_mode: str, timeout: float
     ) -> None:
-        self.address = _checked_address(address)
-        self._source, self._pause_mode, self._timeout = dict(source), pause_mode, timeout
-        self._is_connected = False
-        self._may_be_paused = True  # An earlier follower may have ended during its update.
+        self.routes = routes
+        self.may_be_paused = False
+        self._source = dict(source)
+        self._pause_mode = pause_mode
+        self._timeout = timeout
+        self._instance: str | None = None  # The start of the server that was last connected.
+        self._next_verify = -math.inf
+        self._holding = Holding(None, None, 0)
+        self._is_whole = True
+        self._announced: Target | None = None  # To the fleet, and to the server's clients.
+        self._sleeps_when_announced = 0
 
-    def update(self, target: Target, stop: threading.Event) -> Update | None:
-        """Brings the server to a version. It returns None if it was there, or after ``stop``.
+    def look(self) -> Holding:
+        started = time.monotonic()
+        must_verify = started >= self._next_verify
+        ranks = self.routes.ranks(verify=must_verify)
+        if must_verify:
+            interval = (time.monotonic() - started) / _VERIFYING_SHARE
+            self._next_verify = started + min(interval, _LONGEST_UNVERIFIED_SECONDS)
+        self.may_be_paused = any(rank.updating for rank in ranks)
+        self._check_awake(ranks)
 
-        Raises:
-            RefitError: With what went wrong, and whether the server is serving or paused.
-        """
-        started, ranks = time.perf_counter(), self._status()
-        if not (self._is_connected and all(rank.connected for rank in ranks)):
-            self._call("/init_weight_transfer_engine", {"init_info": self._source})
-            self._is_connected, ranks = True, self._status()
-        if self._may_be_paused:
-            self._may_be_paused = self._call("/is_paused")["is_paused"]
-        is_current = all(target.matches(rank.version, rank.checksum) for rank in ranks)
-        if is_current and not self._may_be_paused:
+        if ranks[0].instance != self._instance or not all(rank.connected for rank in ranks):
+            self._check_all_seen(ranks)
+            self.routes.call("/init_weight_transfer_engine", {"init_info": self._source})
+            self._instance = ranks[0].instance
+            self._announced = None
+            ranks = self.routes.ranks()
+        if ranks[0].sleeps != self._sleeps_when_announced:
+            self._announced = None
+        if not ranks[0].asleep:
+            self._sleeps_when_announced = ranks[0].sleeps
+        self._is_whole = all(rank.whole for rank in ranks)
+        if not self._is_whole and not self.may_be_paused:
+            self._release(serving=False)
+        self._holding = _holding(ranks)
+        return self._holding
+
+    def update(self, target: Target, rollout: Rollout) -> Update | None:
+        """Raises ``RefitError`` with the cause, and whether the server serves or is paused."""
+        if target.matches(*self._holding[:2]) and not self.may_be_paused:
+            self._announce(target)
+            rollout.note_served(target)
             return None
+        started = time.perf_counter()
         try:
-            if not self._stage(target, stop):
-                return None
+            nbytes = self._stage(target, rollout.stop)
         except RefitError as error:
             raise RefitError(f"{error}\n{self._resume_if_whole()}") from error
+        stage_seconds = time.perf_counter() - started
 
-        paused = time.perf_counter()
-        try:
-            self._pause_and_load(target.version)
-        except RefitError:
-            try:  # The host still has the verified version, and the engine now loads all of it.
-                self._pause_and_load(target.version)
-            except RefitError as error:
-                raise RefitError(f"{error}\n{self._resume_if_whole()}") from error
-        self._resume()
-        return Update(paused - started, time.perf_counter() - paused)
+        with rollout.turn(self, target):
+            self._check_awake(self.routes.ranks())  # Staging and waiting may have taken minutes.
+            pause_seconds = self._load(target)
+        return Update(nbytes, stage_seconds, pause_seconds)
 
-    def _stage(self, target: Target, stop: threading.Event) -> bool:
-        """Waits until every rank has the version in host memory. It is False after ``stop``."""
-        started, version = time.monotonic(), target.version
-        self._call("/collective_rpc", {"method": "jaxrefit_stage", "kwargs": {"version": version}})
+    def close(self) -> None:
+        """The server keeps its weights, and goes on reporting them to the fleet."""
+
+    def _check_awake(self, ranks: list[Rank]) -> None:
+        """A server whose weights alone are awake may be updated, and stays paused."""
+        if any("weights" in rank.asleep for rank in ranks):
+            raise Asleep("It is asleep.")
+        is_explained = self.may_be_paused or any(rank.asleep for rank in ranks)
+        if not is_explained and self.routes.call("/is_paused")["is_paused"]:
+            raise Asleep("Something else has paused it.")
+
+    def _check_all_seen(self, ranks: list[Rank]) -> None:
+        if not ranks[0].sees_all_engines:
+            return
+        expected = self.routes.call("/get_world_size")["world_size"]
+        if len(ranks) != expected:
+            raise RefitError(
+                f"The server has {expected} ranks, and answers for {len(ranks)}, so the weights of "
+                "the others cannot be confirmed. Its API process must load the jaxrefit plug-in."
+            )
+
+    def _stage(self, target: Target, stop: threading.Event) -> int:
+        """Waits until every host has the version in memory, and returns the bytes that took."""
+        started = time.monotonic()
+        self.routes.tell_ranks("stage", version=target.version)
         while True:
             waited = time.monotonic() - started
             if stop.wait(min(0.01 + waited / 10, _LONGEST_POLL_SECONDS)):
-                return False
-            ranks = self._status()
-            if all(target.matches(rank.staged, rank.staged_checksum) for rank in ranks):
-                return True
-            if all(rank.staged == version for rank in ranks):
+                raise Stopped
+            keepers = [rank for rank in self.routes.ranks() if rank.keeper]
+            if all(target.matches(rank.staged, rank.staged_checksum) for rank in keepers):
+                pulls = [rank.last_pull for rank in keepers if rank.last_pull]
+                return int(sum(pull["store_bytes"] + pull["relay_bytes"] for pull in pulls))
+            if all(rank.staged == target.version for rank in keepers):
                 raise RefitError(
-                    f"The server found another version {version} than this command did. Check that "
-                    "the URL names the same store on both hosts."
+                    f"The server found another version {target.version} than this command did. "
+                    "Check that the URL names the same store on both hosts."
                 )
-            if not any(rank.staging for rank in ranks):
-                errors = (rank.error for rank in ranks if rank.error)
+            if not any(rank.staging for rank in keepers):
+                errors = (rank.error for rank in keepers if rank.error)
                 raise RefitError(next(errors, "Something else is updating this server."))
             if waited > self._timeout:
                 raise RefitError(f"Staging has taken over {self._timeout:g} seconds.")
 
-    def _pause_and_load(self, version: int) -> None:
-        was_interrupted, self._may_be_paused = self._may_be_paused, True
+    def _load(self, target: Target) -> float:
+        """Pauses, loads and resumes. It returns the seconds that the server was paused for."""
+        was_interrupted = self.may_be_paused
+        self.may_be_paused = True
+        self.routes.tell_ranks("hold")
+        started = time.perf_counter()
+        try:
+            ranks = self._pause_and_load(target, was_interrupted)
+        except RefitError:
+            try:  # The hosts still have the verified version, and now all of it is loaded.
+                ranks = self._pause_and_load(target, was_interrupted=True)
+            except RefitError as error:
+                state = self._resume_if_whole()
+                if not self.may_be_paused:
+                    self._check_awake(self.routes.ranks())  # Then a sleep was the cause.
+                raise RefitError(f"{error}\n{state}") from error
+        self._resume(ranks)
+        pause_seconds = time.perf_counter() - started
+        self._release(serving=True)
+        self._announced = target
+        return pause_seconds
+
+    def _pause_and_load(self, target: Target, was_interrupted: bool) -> list[Rank]:
         # Pausing clears the prefix cache, whose entries were computed with the old weights.
-        self._call(f"/pause?mode={self._pause_mode}&clear_cache=true", {})
+        self.routes.call(f"/pause?mode={self._pause_mode}&clear_cache=true", {})
         if was_interrupted:
             self._end_open_update()
-        self._call("/start_weight_update", {})
-        self._call("/update_weights", {"update_info": {"version": version}})
-        self._call("/finish_weight_update", {"weight_version": str(version)})
+        self.routes.call("/start_weight_update", {})
+        self.routes.call("/update_weights", {"update_info": {"version": target.version}})
+        self.routes.call("/finish_weight_update", {"weight_version": str(target.version)})
+        ranks = self.routes.ranks()
+        behind = [n for n, x in enumerate(ranks) if not target.matches(x.version, x.checksum)]
+        if behind:
+            raise RefitError(f"After the update, the ranks {behind} do not hold that version.")
+        return ranks
 
     def _end_open_update(self) -> None:
         """After a failure some ranks may still be in an update, and would refuse another."""
         with contextlib.suppress(RefitError):
-            self._call("/finish_weight_update", {})
+            self.routes.call("/finish_weight_update", {})
 
     def _resume_if_whole(self) -> str:
         """Resumes a server whose ranks all hold one version, and says what state it is in."""
-        if not self._may_be_paused:
+        if not self.may_be_paused:
+            if not self._is_whole:
+                return "Its weights were discarded or replaced, so do not trust what it generates."
             return "It goes on serving its old weights."
         try:
             self._end_open_update()
-            ranks = self._status()
+            ranks = self.routes.ranks()
             if not all(rank.whole and rank.checksum == ranks[0].checksum for rank in ranks):
+                self.routes.tell_ranks("hold", serving=False)
                 return "It has no whole weights, so it stays paused until an update succeeds."
-            self._resume()
+            version = ranks[0].version
+            if version is not None:
+                self._label(version)
+            self._resume(ranks)
+            self._release(serving=True)
         except RefitError:
             return "It may still be paused."
-        version = ranks[0].version
         return (
             f"It goes on serving {'its old weights' if version is None else f'version {version}'}."
         )
 
-    def _resume(self) -> None:
-        self._call("/resume", {})
-        self._may_be_paused = False
+    def _resume(self, ranks: list[Rank]) -> None:
+        """vLLM would resume a server that has no memory. Waking it resumes it in any case."""
+        if not any(rank.asleep for rank in ranks):
+            self.routes.call("/resume", {})
 
-    def _status(self) -> list[_RankStatus]:
-        try:
-            answer = self._call("/collective_rpc", {"method": "jaxrefit_status"})
-            return msgspec.convert(answer, _Results).results
-        except (_Refused, msgspec.ValidationError) as error:
-            raise RefitError(f"{error}\n{_SETUP}") from None
+    def _release(self, *, serving: bool) -> None:
+        self.routes.tell_ranks("release", serving=serving)
+        self.may_be_paused = False
+        self._announced = None
 
-    def _call(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
-        """A GET, or with a body a POST."""
-        headers = {"Content-Type": "application/json"}
-        if os.environ.get("VLLM_API_KEY"):
-            headers["Authorization"] = f"Bearer {os.environ['VLLM_API_KEY']}"
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.address + path, data, headers)
-        try:
-            with urllib.request.urlopen(request, timeout=self._timeout) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            with error:
-                raise _Refused(f"{path} answered {error.code}: {_message(error.read())}") from None
-        except (OSError, http.client.HTTPException, ValueError) as error:
-            raise RefitError(f"{path} gave no answer: {error}.") from None
+    def _announce(self, target: Target) -> None:
+        """Names a version that the server loaded as it started, or that it has woken up with."""
+        if self._announced != target:
+            self._label(target.version)
+            self._release(serving=True)
+            self._announced = target
+
+    def _label(self, version: int) -> None:
+        """Sets what ``return_weight_versions`` gives."""
+        self.routes.call("/update_weight_version", {"new_version": str(version)})
 
 
-class _Refused(RefitError):
-    """An answer with an error status."""
-
-
-def _message(body: bytes) -> str:
-    """The text of vLLM's error, or else the start of the answer."""
-    try:
-        return str(json.loads(body)["error"]["message"])
-    except (LookupError, TypeError, ValueError):
-        return body[:300].decode(errors="replace")
-
-
-def _checked_address(address: str) -> str:
-    """The root of a server's routes, from an address with or without its scheme or ``/v1``."""
-    url = address if "://" in address else f"http://{address}"
-    with contextlib.suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.rstrip("/").removesuffix("/v1")
-    raise InputError(f"--server: expected an address like http://host:8000, found {address!r}.")
+def _holding(ranks: list[Rank]) -> Holding:
+    first = ranks[0]
+    non_finite = min(rank.non_finite for rank in ranks)
+    if all((rank.version, rank.checksum) == (first.version, first.checksum) for rank in ranks):
+        return Holding(first.version, first.checksum, non_finite)
+    return Holding(None, None, non_finite)

@@ -1,53 +1,26 @@
-"""The weight-transfer engine, which stages a version on the host while the server goes on serving.
-
-Each rank holds only the boxes that it loads, and the ranks of one engine verify them together.
-"""
+"""The weight-transfer engine, which stages a version on the host while the server serves."""
 
 import dataclasses
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+import msgspec
 import torch
-import torch.distributed as dist
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.config.weight_transfer import WeightTransferConfig
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
-from vllm.v1.worker.worker_base import WorkerBase
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferUpdateInfo
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
-from jaxrefit.core.dtypes import DTYPES, is_float
-from jaxrefit.core.errors import InputError, MismatchError, RefitError, check_count
-from jaxrefit.core.gathering import AllGather
-from jaxrefit.core.schema import Schema
+from jaxrefit.core.errors import InputError, RefitError, check_count
 from jaxrefit.core.threads import Job
-from jaxrefit.files.safetensors_io import TensorInfo
-from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error, twins_of
-from jaxrefit.integrations.vllm.loader import ModelLoader, Part
-from jaxrefit.replica.host import Buffer
-from jaxrefit.replica.host_subscriber import HostSubscriber, Index
+from jaxrefit.integrations.vllm import hooks
+from jaxrefit.integrations.vllm.fleet import FleetMember
+from jaxrefit.integrations.vllm.host_copy import HostCopy, InitInfo, Staged, frozen_names
+from jaxrefit.integrations.vllm.loader import ModelLoader
+from jaxrefit.integrations.vllm.sharing import Host, describe, gather_from_ranks
+from jaxrefit.integrations.vllm.versions import Target
 from jaxrefit.store.records import Manifest
-
-_ADVICE = (
-    "The store must hold the tensors of the server's checkpoint. A Publisher's export= and dtype= "
-    "can convert the weights, and frozen names the checkpoint's tensors that the store lacks."
-)
-
-
-@dataclasses.dataclass
-class InitInfo(WeightTransferInitInfo):
-    """The store to pull from. ``frozen`` is as for a ``Feed``, and the rest as for a subscriber."""
-
-    url: str
-    storage_options: dict[str, Any] | None = None
-    frozen: str | list[str] | None = None
-    relay: str | None = None
-    name: str | None = None
 
 
 @dataclasses.dataclass
@@ -55,13 +28,6 @@ class UpdateInfo(WeightTransferUpdateInfo):
     """The version to load. None is the one that was staged for this update, or else the newest."""
 
     version: int | None = None
-
-
-class Staged(NamedTuple):
-    """A verified version in host memory, by the names of the checkpoint."""
-
-    manifest: Manifest
-    parts: dict[str, list[Part]]
 
 
 class StoreEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
@@ -79,252 +45,273 @@ class StoreEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
         model: torch.nn.Module,
     ) -> None:
         super().__init__(config, vllm_config, device, model)
-        _add_worker_calls()
+        _check_supported(vllm_config)
+        first_source = _first_source(vllm_config)
+        hooks.extend_worker(resolve_obj_by_qualname(self.parallel_config.worker_cls), StoreEngine)
         self._loader = ModelLoader(model, vllm_config, device)
-        self._all_gather = _gloo_all_gather(self.parallel_config.world_size)
-        self._source: tuple[InitInfo, _RankSubscriber] | None = None
+        self._non_finite = sum(gather_from_ranks(self._loader.count_non_finite()))
+        boxes = {name: self._loader.boxes(name) for name in self._loader.tensors}
+        instance = vllm_config.instance_id.partition("_dp")[0]  # Ray adds each engine's number.
+        self._host = Host(instance, boxes)
+
+        self._source: InitInfo | None = None
+        self._loaded: Target | None = None  # What the model holds, if the loader is whole.
+        self._is_updating = False
+        self._is_held = False
+        self._asleep: set[str] = set()  # vLLM's tags for the memory that is unmapped.
+        self._sleeps = 0
+        self._has_slept = False  # Since the weights were last read.
+
+        # Only the keeper of a host has these.
+        self._copy: HostCopy | None = None
         self._job: Job[Staged] | None = None  # The staging that no update has used yet.
-        self._loaded: Manifest | None = None  # What this update has loaded, until it is finished.
-        self._served: Manifest | None = None
+        self._offered: tuple[str, Manifest] | None = None  # With the run that it is of.
+        self._fleet = FleetMember({})
+
+        if first_source is not None:
+            with set_current_vllm_config(vllm_config):
+                self._load_newest(first_source)
+
+    # vLLM's calls
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         """Names the store. Naming the same one again changes nothing."""
-        if self._source is None or self._source[0] != init_info:
+        old = self._source
+        if old == init_info:
+            return
+        frozen = frozen_names(init_info.frozen, self._loader.tensors)
+        member = FleetMember(vars(init_info) if self._host.is_keeper else {})
+
+        has_same_weights = (
+            old is not None
+            and old.url == init_info.url
+            and frozen_names(old.frozen, self._loader.tensors) == frozen
+        )
+        if not (has_same_weights and old is not None and _same_access(old, init_info)):
             futures.wait([self._job] if self._job else [])  # It is using the all-gather.
-            subscriber = _RankSubscriber(init_info, self._loader, self._all_gather)
-            self.shutdown()
-            self._source, self._job = (init_info, subscriber), None
+            copy = HostCopy(init_info, self._loader, self._host) if self._host.is_keeper else None
+            self._free_copy()
+            self._copy = copy
+        if not has_same_weights:
+            self._loaded = self._offered = None
+        self._fleet.close()
+        self._fleet = member
+        self._source = init_info
+
+    def start_weight_update(self) -> None:
+        """The model is left alone until ``receive_weights`` has a verified version for it."""
+        self._check_awake()
+        self._is_updating = True
+        self._host.expect_offer()
+
+    def receive_weights(self, update_info: UpdateInfo) -> None:
+        version = update_info.version
+        try:
+            if version is not None:
+                version = check_count("version", version, 0)
+            self._check_connected()
+            self._check_awake()
+            if self._host.is_keeper:
+                self._offer(version)
+        except Exception as error:
+            self._host.withdraw(error)  # The other ranks are waiting for the keeper's offer.
+            raise
+        self._load_offer(version)
+
+    def finish_weight_update(self) -> None:
+        self._is_updating = False
+        self._host.withdraw(RefitError("The update has ended."))
+        if not self._loader.is_whole:
+            raise RefitError(
+                "An earlier update stopped half-way, so the weights are not whole. Keep the server "
+                "paused, and update it again."
+            )
+        if not self._is_held:
+            self._report_to_fleet()
+
+    def shutdown(self) -> None:
+        """Frees the host's copy. The model keeps its weights."""
+        self._fleet.close()
+        self._free_copy()
+        self._source = self._loaded = self._offered = None
+
+    # The calls that `collective_rpc` reaches, with the prefix `jaxrefit_`
 
     def stage(self, version: int | None = None) -> None:
         """Starts to download and verify a version in the background. The model is not touched."""
-        if self._source is None:
-            raise InputError("No store is named yet. Call init_weight_transfer_engine first.")
-        version = None if version is None else check_count("version", version, 0)
-        subscriber, earlier = self._source[1], self._job
+        self._check_connected()
+        if version is not None:
+            version = check_count("version", version, 0)
+        copy = self._copy
+        earlier = self._job
+        if copy is None:
+            return
 
         def stage() -> Staged:
             futures.wait([earlier] if earlier else [])
-            return subscriber.stage(version)
+            return copy.stage(version)
 
         self._job = Job(stage, daemon=True)
 
-    def status(self) -> dict[str, Any]:
-        """What is served and what is staged. It never waits."""
+    def status(self, verify: bool = False) -> dict[str, Any]:
+        """What is served and staged. With ``verify``, or after a sleep, it reads the weights."""
+        is_asleep = "weights" in self._asleep
+        if (verify or self._has_slept) and not is_asleep:
+            self._loader.verify()
+            self._has_slept = False
+        served = self._loaded if self._loader.is_whole else None
+
         job = self._job
         is_done = job is not None and job.done()
         error = job.exception() if job and is_done else None
         staged = job.result().manifest if job and is_done and not error else None
-        served = self._served if self._loader.is_whole else None
         return {
             "connected": self._source is not None,
             "version": served and served.version,
             "checksum": served and served.checksum,
             "whole": self._loader.is_whole,
+            "instance": self.vllm_config.instance_id,
+            "written_bytes": self._loader.written_bytes,
+            "non_finite": self._non_finite,
+            "asleep": sorted(self._asleep),
+            "sleeps": self._sleeps,
+            "updating": self._is_updating or self._is_held,
+            "sees_all_engines": not self.parallel_config.local_engines_only,
+            "keeper": self._host.is_keeper,
             "staging": job is not None and not is_done,
             "staged": staged and staged.version,
             "staged_checksum": staged and staged.checksum,
-            **(self._source[1].usage() if self._source else {}),
-            "error": error and (str(error) if isinstance(error, RefitError) else repr(error)),
+            "error": error and describe(error),
+            **(self._copy.usage() if self._copy else {"host_bytes": 0, "last_pull": None}),
         }
 
-    def start_weight_update(self) -> None:
-        """The model is left alone until ``receive_weights`` has a verified version for it."""
-        self._loaded = None
+    def hold(self, serving: bool = True) -> None:
+        """Marks a pause as an update's, which a later update may then end.
 
-    def receive_weights(self, update_info: UpdateInfo) -> None:
-        staged = self._staged(update_info.version)
-        self._job = self._loaded = None
-        self._loader.load(staged.parts)
-        assert self._source is not None
-        self._source[1].note_loaded()
-        self._loaded = staged.manifest
+        Without ``serving``, the pause will last, and so the server leaves the fleet.
+        """
+        self._is_held = True
+        if not serving:
+            self._fleet.leave()
 
-    def finish_weight_update(self) -> None:
-        loaded, self._loaded = self._loaded, None
-        if loaded is not None and self._source is not None:
-            self._loader.finish()
-            self._served = loaded
-            self._source[1].note_served()
-        elif not self._loader.is_whole:
-            raise RefitError(
-                "An earlier update stopped half-way, so the weights are not whole. Keep the server "
-                "paused, and update it again."
-            )
+    def release(self, serving: bool) -> None:
+        """Ends a ``hold``. ``serving`` says whether all ranks hold their version and serve it.
 
-    def shutdown(self) -> None:
-        """Frees the host's copy. The model keeps its weights."""
-        if self._source is not None:
-            self._source[1].close()
-        self._source = self._served = None
-        if self._job is not None and self._job.done():
-            self._job = None
+        No rank can see that for itself, so the fleet hears of the version only now.
+        """
+        self._is_held = self._is_updating = False
+        if serving:
+            self._report_to_fleet()
+        else:
+            self._fleet.leave()
 
-    def _staged(self, version: int | None) -> Staged:
-        """Waits for the version that was staged, or stages it now if that is not the one."""
-        if self._source is not None and self._job is not None and self._job.exception() is None:
-            staged = self._job.result()
-            if version is None or check_count("version", version, 0) == staged.manifest.version:
-                return staged
-        self.stage(version)
-        assert self._job is not None
-        return self._job.result()
+    def unknown_tensors(self, names: Sequence[str]) -> list[str]:
+        """Those of the names that are not the checkpoint's."""
+        return [name for name in names if name not in self._loader.tensors]
 
+    # What the worker tells
 
-class _RankSubscriber(HostSubscriber):
-    """Pulls the boxes that one rank loads, under the names of the server's checkpoint."""
+    def note_sleep(self) -> None:
+        self._asleep = {"weights", "kv_cache"}
+        self._sleeps += 1
+        self._has_slept = True
+        self._fleet.leave()
 
-    def __init__(self, info: InitInfo, loader: ModelLoader, all_gather: AllGather | None) -> None:
-        self._loader = loader
-        self._frozen = _frozen_names(info.frozen, loader.tensors)
-        super().__init__(
-            info.url, info.storage_options, all_gather=all_gather, relay=info.relay, name=info.name
-        )
-        self._ties: dict[str, str] = {}
-        self._sources: dict[str, list[int]] = {}
+    def note_wake_up(self, tags: list[str] | None) -> None:
+        self._asleep -= self._asleep if not tags else set(tags)
 
-    def stage(self, version: int | None) -> Staged:
-        self.pull(version)
-        held = self._held
-        assert held is not None and self._manifest is not None
-        sums = held.leaf_sums
-        for name, (first, *others) in self._sources.items():
-            if any((sums[leaf] != sums[first]).any() for leaf in others):
-                raise tie_error(name, self._ties, "The server's checkpoint")
-        parts = {
-            name: [Part(_to_torch(x.values), _patch(x)) for x in buffers]
-            for name, buffers in held.buffers.items()
-        }
-        return Staged(self._manifest, parts)
-
-    def usage(self) -> dict[str, Any]:
-        """The size of this rank's copy, and the report of its last pull."""
-        report = self.last_pull
-        return {
-            "host_bytes": 0 if self._held is None else self._held.shards.nbytes,
-            "last_pull": None if report is None else report.metrics(),
-        }
-
-    def note_loaded(self) -> None:
-        """The model now has the host's words, so the next patch starts from these."""
-        assert self._held is not None
-        self._held.shards.record_writes()
-
-    def note_served(self) -> None:
-        self._report_serving()
-
-    def _after_pull(self) -> None:
-        """A version that is only staged is not reported to the fleet."""
-
-    def _leaves_by_name(self, schema: Schema, where: str) -> dict[str, int]:
-        leaves, loader = super()._leaves_by_name(schema, where), self._loader
-        ties = served_ties(loader.config, leaves, loader.tensors, loader.same_bits)
-        stored = {name: TensorInfo(*schema.leaves[leaf][1:]) for name, leaf in leaves.items()}
-        unused = {name: info for name, info in stored.items() if loader.is_unused(name)}
-        files, twins, served_dtype = dict(unused), twins_of(ties), _numpy_dtype(loader.dtype)
-        for name, meta in loader.tensors.items():
-            dtype = _numpy_dtype(meta.dtype)
-            found = stored.get(name, stored.get(twins.get(name, "")))
-            # vLLM converts a checkpoint to its --dtype, so the store may have that dtype instead.
-            if is_float(dtype) and dtype.itemsize > 1 and found and found.dtype == served_dtype:
-                dtype = served_dtype
-            files[name] = TensorInfo(meta.shape, dtype)
-        frozen = {*self._frozen, *unused}
+    def _load_newest(self, source: InitInfo) -> None:
+        """Loads a version while the server starts, so that no request meets its checkpoint."""
         try:
-            sources = leaves_for_files(schema, files, ties, frozen, "the checkpoint", _ADVICE)
-        except MismatchError as error:
-            raise MismatchError(f"This server cannot load {where}. {error}") from None
-        self._ties, self._sources = ties, sources
-        return {name: found[0] for name, found in sources.items()} | leaves
+            self.init_transfer_engine(source)
+            if self._copy is not None:
+                version = self._copy.newest_sound(self._non_finite)
+                if version is None:
+                    self._host.offer(None)
+                else:
+                    self._offer(version)
+        except Exception as error:
+            self._host.withdraw(error)
+            raise
+        self._load_offer(None)
 
-    def _indices(self, schema: Schema, leaves: dict[str, int], where: str) -> dict[str, Index]:
-        return {
-            name: [tuple(slice(*axis) for axis in box) for box in self._loader.boxes(name)]
-            for name in self._sources
-        }
+    def _offer(self, version: int | None) -> None:
+        """Offers the version that was staged, or stages it now if that is not the one."""
+        job = self._job
+        if job is None or job.exception() or version not in (None, job.result().manifest.version):
+            self.stage(version)
+        assert self._job is not None and self._copy is not None
+        staged = self._job.result()
+        self._job = None
+        self._copy.note_loaded()
+        self._host.offer(staged.offer)
+        self._offered = (staged.run, staged.manifest)
 
-    def _initial_tensors(
-        self, schema: Schema, leaves: dict[str, int]
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        twins = twins_of(self._ties)
-        for stored, tensor in self._loader.checkpoint():
-            for name in {stored, twins.get(stored, stored)} & leaves.keys():
-                is_same = schema.leaves[leaves[name]].dtype == _numpy_dtype(tensor.dtype)
-                yield name, _to_numpy(tensor if is_same else tensor.to(self._loader.dtype))
-
-
-def _frozen_names(patterns: str | list[str] | None, names: Collection[str]) -> set[str]:
-    """The names that the patterns match. A pattern is a whole name, with ``*`` for any text."""
-    frozen: set[str] = set()
-    for pattern in patterns if isinstance(patterns, list) else [patterns] if patterns else []:
-        expression = re.compile(".*".join(map(re.escape, str(pattern).split("*"))))
-        found = set(filter(expression.fullmatch, names))
-        if not found:
-            raise InputError(
-                f"frozen: {pattern!r} matches none of the checkpoint's names, such as "
-                f"{sorted(names)[:3]}. A pattern is a whole name, with * for any text."
+    def _load_offer(self, version: int | None) -> None:
+        fetched = self._host.fetch()
+        if fetched is None:
+            return
+        target, parts = fetched
+        if version not in (None, target.version):
+            raise RefitError(
+                f"This update has version {target.version}, and not {version}. Finish it, and "
+                "start another."
             )
-        frozen |= found
-    return frozen
+        self._loader.load(parts)
+        self._loaded = target
+        self._has_slept = False
+        if target.non_finite is not None:
+            self._non_finite = target.non_finite
+
+    def _report_to_fleet(self) -> None:
+        if self._offered is not None and not self._asleep:
+            run, manifest = self._offered
+            if self._loaded == Target.of(manifest):
+                self._fleet.serve(run, manifest)
+
+    def _free_copy(self) -> None:
+        if self._copy is not None:
+            self._copy.close()
+        self._copy = self._job = None
+        self._host.unmap()
+
+    def _check_connected(self) -> None:
+        if self._source is None:
+            raise InputError("No store is named yet. Call init_weight_transfer_engine first.")
+
+    def _check_awake(self) -> None:
+        if "weights" in self._asleep:
+            raise RefitError("The weights are asleep, so they cannot be written. Wake them first.")
 
 
-def _patch(buffer: Buffer) -> tuple[torch.Tensor, torch.Tensor] | None:
-    if buffer.written is None:
+def _check_supported(config: VllmConfig) -> None:
+    parallel = config.parallel_config
+    if parallel.enable_eplb:
+        raise InputError(
+            "The jaxrefit backend cannot be used with --enable-eplb, which moves experts while "
+            "vLLM's loaders go on filling their first places. Leave that option out."
+        )
+    if parallel.data_parallel_size > 1 and parallel.local_engines_only:
+        raise InputError(
+            "The engines of a mixture of experts must pause together, so the jaxrefit backend "
+            "needs one server for all of them. Leave out the external or hybrid load balancer."
+        )
+
+
+def _first_source(config: VllmConfig) -> InitInfo | None:
+    """The store in ``--additional-config``, if the server is to start from its newest version."""
+    extra = config.additional_config
+    if not isinstance(extra, dict) or "jaxrefit" not in extra:
         return None
-    index_dtype = np.int32 if buffer.words.size < 2**31 else np.int64
-    indices: np.ndarray = np.concatenate([np.zeros(0, int), *buffer.written], dtype=index_dtype)
-    words = buffer.words.reshape(-1).take(indices)
-    return torch.from_numpy(indices), torch.from_numpy(words.view(f"i{words.itemsize}"))
+    try:
+        return InitInfo(**msgspec.convert(extra["jaxrefit"], dict[str, Any]))
+    except (TypeError, msgspec.ValidationError) as error:
+        raise InputError(
+            """--additional-config: expected {"jaxrefit": {"url": ...}}, with perhaps """
+            f"storage_options, frozen, relay and name, but: {error}."
+        ) from None
 
 
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
-    """A packed type that NumPy lacks counts as its bytes."""
-    return DTYPES.get(str(dtype).removeprefix("torch."), DTYPES["uint8"])
-
-
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
-    return data.view(_numpy_dtype(tensor.dtype)).reshape(tensor.shape)
-
-
-def _to_torch(array: np.ndarray) -> torch.Tensor:
-    """A tensor in the array's memory."""
-    dtype = getattr(torch, array.dtype.name)
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype)
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).view(array.shape)
-
-
-def _gloo_all_gather(num_ranks: int) -> AllGather | None:
-    """Joins the ranks of one engine in a group of their own, so it can run beside the model's."""
-    if num_ranks == 1:
-        return None
-    group, _ = dist.new_subgroups(num_ranks, backend="gloo")
-
-    def gather(own: torch.Tensor) -> list[torch.Tensor]:
-        everyone = [torch.empty_like(own) for _ in range(num_ranks)]
-        dist.all_gather(everyone, own, group=group)
-        return everyone
-
-    def all_gather(data: bytes) -> list[bytes]:
-        sizes = [int(size) for size in gather(torch.tensor([len(data)], device="cpu"))]
-        padded = gather(torch.frombuffer(bytearray(data.ljust(max(sizes))), dtype=torch.uint8))
-        return [x[:size].numpy().tobytes() for x, size in zip(padded, sizes, strict=True)]
-
-    return all_gather
-
-
-def _add_worker_calls() -> None:
-    """Offers ``jaxrefit_stage`` and ``jaxrefit_status`` to ``collective_rpc``.
-
-    vLLM's own calls to an engine return nothing, so they cannot tell when staging has ended. This
-    adds two methods as ``--worker-extension-cls`` would, and leaves that option free.
-    """
-
-    def jaxrefit_stage(worker: Any, version: int | None = None) -> None:
-        worker.weight_transfer_engine.stage(version)
-
-    def jaxrefit_status(worker: Any) -> dict[str, Any]:
-        return worker.weight_transfer_engine.status()
-
-    WorkerBase.jaxrefit_stage = jaxrefit_stage
-    WorkerBase.jaxrefit_status = jaxrefit_status
+def _same_access(one: InitInfo, other: InitInfo) -> bool:
+    same_options = (one.storage_options or {}) == (other.storage_options or {})
+    return same_options and one.relay == other.relay

@@ -14,6 +14,8 @@ if __name__ == "__main__":
         skip_tokenizer_init=True,
         enforce_eager=True,
         max_model_len=64,
+        kv_cache_memory_bytes=2**27,
+        gpu_memory_utilization=0.05,
         compilation_config={"custom_ops": ["none"]},
     )
     llm.init_weight_transfer_engine({"init_info": {"url": url, "frozen": "*.layers.0.*"}})

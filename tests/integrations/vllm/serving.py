@@ -1,10 +1,8 @@
 """A real ``vllm serve`` on loopback, from the environment that ``make test-vllm`` builds."""
 
 import contextlib
-import hashlib
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -12,12 +10,12 @@ import time
 import urllib.request
 from pathlib import Path
 
-import numpy as np
+from tests.integrations.vllm.layouts import ONE_RANK, wrong_parameters
 
 BIN = Path(__file__).parents[3] / ".venv-vllm" / "bin"
 ENVIRONMENT = os.environ | {
     "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Set at all, it lets two engines share a NUMA node.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -33,7 +31,6 @@ TWO_RANKS = (
     "--tensor-parallel-size=2",
     '--hf-overrides={"num_attention_heads": 18, "num_key_value_heads": 6, "head_dim": 32}',
 )
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 def free_port():
@@ -42,20 +39,23 @@ def free_port():
 
 
 class Server:
-    def __init__(self, model, log, *options, backend="jaxrefit", port=None):
+    def __init__(self, model, log, *options, backend="jaxrefit", port=None, environment=None):
         port = port or free_port()
         self.address, self._log = f"http://127.0.0.1:{port}", log
         command = [
             *(BIN / "vllm", "serve", model, "--served-model-name=model"),
             *("--host=127.0.0.1", f"--port={port}", "--enforce-eager", "--max-model-len=256"),
+            *("--kv-cache-memory-bytes=134217728", "--gpu-memory-utilization=0.05"),
             "--enable-prompt-tokens-details",
             '--compilation-config={"custom_ops": ["none"]}',
             f"--weight-transfer-config={json.dumps({'backend': backend})}",
             *options,
         ]
+        self._is_stopped = False
+        variables = ENVIRONMENT | (environment or {})
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                command, env=ENVIRONMENT, stdout=output, stderr=output, start_new_session=True
+                command, env=variables, stdout=output, stderr=output, start_new_session=True
             )
 
     def __enter__(self):
@@ -70,13 +70,22 @@ class Server:
         self.stop()
 
     def stop(self):
-        if self._process.returncode is None:
+        if not self._is_stopped:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+        self._is_stopped = True
+
+    def refusal(self):
+        """The log of a server that must end before it takes a request."""
+        try:
+            assert self._process.wait(1200) != 0
+        finally:
+            self.stop()
+        return self._log.read_text()
 
     def _is_up(self):
-        assert self._process.poll() is None, self._log.read_text()[-5000:]
+        assert self._process.poll() is None, self._log.read_text()[-20000:]
         with contextlib.suppress(OSError):
             return self.call("/is_paused")
 
@@ -97,43 +106,45 @@ class Server:
         details = answer["usage"]["prompt_tokens_details"] or {"cached_tokens": 0}
         return answer["choices"][0]["text"], details["cached_tokens"]
 
-    def wrong_parameters(self, weights, ranks=1):
-        return wrong_parameters(
-            self.call("/weight_checker", {"action": "checksum"})["checksums"], weights, ranks
-        )
+    def checksums(self):
+        """vLLM's own SHA-256 of each parameter, on each rank of each engine."""
+        return self.call("/weight_checker", {"action": "checksum"})["checksums"]
+
+    def wrong_parameters(self, weights, layout=ONE_RANK):
+        return wrong_parameters(self.checksums(), weights, layout)
 
 
-def wrong_parameters(checksums, weights, ranks=1):
-    """The fused parameters, of any rank, whose SHA-256 is not that of their part of ``weights``."""
-    found = {
-        (int(re.search(r"tp(\d+)", key)[1]), key.rpartition(":")[2]): checksum
-        for key, checksum in checksums.items()
-    }
-    expected = {
-        (rank, name): hashlib.sha256(array.tobytes()).hexdigest()
-        for rank in range(ranks)
-        for name, array in parameters_of(weights, rank, ranks)
-    }
-    return sorted(key for key in {*found, *expected} if found.get(key) != expected.get(key))
+def follow_command(store, *arguments):
+    return [BIN / "jaxrefit", "follow", store, "--server", *map(str, arguments)]
 
 
-def parameters_of(weights, rank, ranks):
-    """One rank's parameters of a Llama, as vLLM shards and fuses them."""
+def follow(store, server, *options, status=0, paused=False):
+    """Runs ``jaxrefit follow --once`` in vLLM's environment, and returns what it printed."""
+    command = follow_command(store, server.address, "--once", "--timeout=200", *options)
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert server.call("/is_paused") == {"is_paused": paused}
+    return done.stdout + done.stderr
 
-    def shard(name):
-        if weights[name].ndim == 1:
-            return weights[name]
-        axis = 1 if "o_proj" in name or "down_proj" in name else 0
-        return np.split(weights[name], ranks, axis)[rank]
 
-    for name in weights:
-        layer = name.split(".")[-2]
-        fused = next((key for key, parts in FUSED.items() if layer in parts), None)
-        if fused is None:
-            yield name, shard(name)
-        elif layer == FUSED[fused][0]:
-            parts = [shard(name.replace(layer, part)) for part in FUSED[fused]]
-            yield name.replace(layer, fused), np.concatenate(parts)
+@contextlib.contextmanager
+def following(store, *arguments, output=None):
+    with subprocess.Popen(follow_command(store, *arguments), stdout=output) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+
+
+def parts(store, version):
+    return sorted((store / "parts").glob(f"{version:012d}-*"))
+
+
+def flip_a_bit(file):
+    data = bytearray(file.read_bytes())
+    data[len(data) * 2 // 3] ^= 1
+    file.write_bytes(data)
 
 
 def wait_until(condition, seconds):

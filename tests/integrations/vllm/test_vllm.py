@@ -3,10 +3,8 @@
 Starting vLLM takes minutes, so the tests of a class share one server.
 """
 
-import contextlib
 import json
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
@@ -16,7 +14,17 @@ import pytest
 
 import jaxrefit as jr
 from tests.integrations.vllm import serving, trainer
-from tests.integrations.vllm.serving import BIN, ENVIRONMENT, Server, wait_until
+from tests.integrations.vllm.layouts import Layout
+from tests.integrations.vllm.serving import (
+    BIN,
+    ENVIRONMENT,
+    Server,
+    flip_a_bit,
+    follow,
+    following,
+    parts,
+    wait_until,
+)
 from tests.support import BF16, step
 
 HEAD, EMBED, NORM = "lm_head.weight", "model.embed_tokens.weight", "model.norm.weight"
@@ -50,37 +58,8 @@ def store(published, tmp_path, request):
     return Path(shutil.copytree(published / getattr(request, "param", "fast"), tmp_path / "store"))
 
 
-def parts(store, version):
-    return sorted((store / "parts").glob(f"{version:012d}-*"))
-
-
-def flip_a_bit(file):
-    data = bytearray(file.read_bytes())
-    data[len(data) * 2 // 3] ^= 1
-    file.write_bytes(data)
-
-
-def command(store, address, *options):
-    return [BIN / "jaxrefit", "follow", store, "--server", address, *map(str, options)]
-
-
-def follow(store, server, *options, status=0):
-    done = subprocess.run(
-        command(store, server.address, "--once", *options), capture_output=True, text=True
-    )
-    assert done.returncode == status, done.stdout + done.stderr
-    assert server.call("/is_paused") == {"is_paused": False}
-    return done.stdout + done.stderr
-
-
-@contextlib.contextmanager
-def following(store, address):
-    with subprocess.Popen(command(store, address), stderr=subprocess.DEVNULL) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
-    assert process.returncode == 128 + signal.SIGTERM
+def test_the_digest():
+    subprocess.run([BIN / "python", Path(__file__).with_name("digest_checks.py")], check=True)
 
 
 def test_the_server_has_no_jax():
@@ -91,7 +70,7 @@ def test_the_server_has_no_jax():
 class ServerTests:
     """What holds at any tensor parallelism."""
 
-    ranks = 1
+    layout = Layout()
 
     @pytest.mark.parametrize("store", ["fast", "compact"], indirect=True)
     def test_each_version_arrives_with_no_anchor(self, server, store, steps):
@@ -99,19 +78,21 @@ class ServerTests:
             file.unlink()
         for version, weights in enumerate(steps):
             assert f"serves version {version}" in follow(store, server, "--version", version)
-            assert server.wrong_parameters(weights, self.ranks) == []
+            assert server.wrong_parameters(weights, self.layout) == []
             assert server.call("/weight_info") == {"weight_version": str(version)}
-        assert server.wrong_parameters(steps[LAST - 1], self.ranks)
+        assert server.wrong_parameters(steps[LAST - 1], self.layout)
 
-    def test_the_host_holds_one_copy(self, server, store, steps):
+    def test_the_hosts_hold_one_copy_between_them(self, server, store, steps):
         follow(store, server, "--version", 1)
-        sizes = [(x.nbytes * self.ranks if x.ndim == 1 else x.nbytes) for x in steps[0].values()]
+        sizes = [
+            (x.nbytes * self.layout.tensor if x.ndim == 1 else x.nbytes) for x in steps[0].values()
+        ]
         assert sum(rank["host_bytes"] for rank in server.status()) == sum(sizes)
 
     def test_it_rolls_back_and_goes_on(self, server, store, steps):
         for version in (LAST, 1, 2):
             follow(store, server, "--version", version)
-            assert server.wrong_parameters(steps[version], self.ranks) == []
+            assert server.wrong_parameters(steps[version], self.layout) == []
 
     @pytest.mark.parametrize("damage", [flip_a_bit, Path.unlink])
     def test_a_damaged_version_is_refused_until_it_is_restored(
@@ -122,10 +103,10 @@ class ServerTests:
         damage(file)
         output = follow(store, server, "--version", 2, status=1)
         assert file.name in output and "goes on serving its old weights" in output
-        assert server.wrong_parameters(steps[1], self.ranks) == []
+        assert server.wrong_parameters(steps[1], self.layout) == []
         shutil.copy(published / "fast" / "parts" / file.name, file)
         follow(store, server, "--version", 2)
-        assert server.wrong_parameters(steps[2], self.ranks) == []
+        assert server.wrong_parameters(steps[2], self.layout) == []
 
     def test_an_update_that_was_left_half_way_is_completed(self, server, store, steps):
         follow(store, server, "--version", 1)
@@ -133,13 +114,21 @@ class ServerTests:
             server.call(path, {})
         server.call("/update_weights", {"update_info": {"version": 2}})
         follow(store, server, "--version", 3)
-        assert server.wrong_parameters(steps[3], self.ranks) == []
+        assert server.wrong_parameters(steps[3], self.layout) == []
 
     def test_weights_that_something_else_replaced_are_loaded_whole(self, server, store, steps):
         follow(store, server, "--version", 1)
         server.call("/weight_checker", {"action": "reset"})
         follow(store, server, "--version", 2)
-        assert server.wrong_parameters(steps[2], self.ranks) == []
+        assert server.wrong_parameters(steps[2], self.layout) == []
+
+    def test_a_patch_onto_replaced_weights_is_caught(self, server, store, steps):
+        follow(store, server, "--version", 1)
+        server.call("/weight_checker", {"action": "reset"})
+        server.call("/start_weight_update", {})
+        server.call("/update_weights", {"update_info": {"version": 2}})
+        server.call("/finish_weight_update", {})
+        assert server.wrong_parameters(steps[2], self.layout) == []
 
 
 @pytest.fixture(scope="module")
@@ -198,13 +187,16 @@ class TestOneRank(ServerTests):
 
 
 class TestTwoRanks(ServerTests):
-    ranks = 2
+    """Each rank is given a host name of its own, so the two verify their halves together."""
+
+    layout = Layout(tensor=2)
 
     @pytest.fixture(scope="class")
     @staticmethod
     def server(model, port, tmp_path_factory):
         log = tmp_path_factory.mktemp("logs") / "vllm.log"
-        with Server(model, log, *serving.TWO_RANKS, port=port) as server:
+        hosts = {"RIG_HOST_FOR_EACH_RANK": "1"}
+        with Server(model, log, *serving.TWO_RANKS, port=port, environment=hosts) as server:
             yield server
 
 

@@ -1,8 +1,11 @@
 """A vLLM plug-in that stands in for the compiled CPU kernels, which PyPI's wheel lacks.
 
-It is enough to decode a dense model greedily. None of the code that loads weights is replaced.
+It is enough to decode greedily, also with experts and in fp8. None of the code that loads weights
+is replaced.
 """
 
+import os
+import socket
 from typing import NamedTuple
 from unittest import mock
 
@@ -46,6 +49,13 @@ class Kernels:
             first = int(computed[request.state])
             if first < prompt_lengths[request.state]:
                 inputs[request.tokens] = all_tokens[request.state, first:][: request.length]
+
+    def get_prompt_logprobs_token_ids_cpu(count, starts, states, computed, all_tokens):
+        following = torch.zeros(count, dtype=torch.int64)
+        for request in requests(states, starts):
+            first = int(computed[request.state]) + 1
+            following[request.tokens] = all_tokens[request.state, first:][: request.length]
+        return following
 
     def prepare_pos_seq_lens_cpu(states, starts, computed, positions, lengths):
         lengths[:] = 0
@@ -104,14 +114,71 @@ class Kernels:
             output[request.tokens] = torch.einsum("hqk,khd->qhd", weights, values.float())
 
 
+def prepack_experts(weight, output, isa):
+    """Reverses an axis, since the real one changes the layout too."""
+    output.copy_(weight.flip(-1))
+    if os.environ.get("RIG_FICKLE_PREPACK"):  # Stands for a step that a reload cannot repeat.
+        output += torch.rand_like(output)
+
+
+def run_experts(output, x, gate_up, down, gate_up_bias, down_bias, shares, chosen, *_):
+    """vLLM gives this no map of the experts, so its text is not the model's if they are spread."""
+    output.zero_()
+    for expert in range(len(down)):
+        share = (shares * (chosen == expert)).sum(dim=1, keepdim=True)
+        gate, up = (x.float() @ gate_up[expert].flip(-1).float().T).chunk(2, dim=-1)
+        hidden = torch.nn.functional.silu(gate) * up
+        output += (share * (hidden @ down[expert].flip(-1).float().T)).to(output.dtype)
+
+
+def all_gather_rows(communicator, tensors, dim=0, sizes=None):
+    """The engines of a mixture of experts exchange tokens with this, and with the next."""
+    if isinstance(tensors, list):
+        return [all_gather_rows(communicator, tensor) for tensor in tensors]
+    everyone = [None] * communicator.world_size
+    torch.distributed.all_gather_object(everyone, tensors.clone(), communicator.cpu_group)
+    return torch.cat(everyone)
+
+
+def reduce_scatter_rows(communicator, tensor, dim=0, sizes=None):
+    total = communicator.all_reduce(tensor.clone())
+    return total.split(sizes or len(total) // communicator.world_size)[communicator.rank_in_group]
+
+
+def quantize_to_fp8(output, values, scale, group_shape):
+    output.copy_((values.float() / scale).clamp(-448, 448))
+
+
+def fp8_product(x, codes, scales, block, bias, dtype, is_packed):
+    rows, columns = codes.shape
+    scales = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    return (x.float() @ (codes.float() * scales[:rows, :columns]).T).to(dtype)
+
+
 def register():
     from vllm import _cpu_ops
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.kernels.linear.fp8 import cpu as fp8_kernels
     from vllm.platforms.cpu import CpuPlatform
 
     for name, kernel in vars(Kernels).items():
         if not name.startswith("_"):
             setattr(_cpu_ops, name, kernel)
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.prepack_moe_weight = prepack_experts
+    torch.ops._C.cpu_fused_moe = run_experts
+    CpuCommunicator.all_gatherv = all_gather_rows
+    CpuCommunicator.reduce_scatterv = reduce_scatter_rows
+    torch.ops._C.static_scaled_fp8_quant = quantize_to_fp8
+    torch.ops._C.fp8_scaled_mm_cpu = fp8_product
+    # As on a GPU, the codes stay in the checkpoint's layout.
+    torch.ops._C.convert_weight_packed = lambda codes: codes.data
+    for kernel in (fp8_kernels.CPUFp8BlockLinearKernel, fp8_kernels.CPUFp8PerTensorLinearKernel):
+        kernel.is_supported = classmethod(lambda *_, **__: (True, None))
+
+    CpuPlatform.supports_eplb = staticmethod(lambda: True)  # So that the backend gets to refuse it.
+    if os.environ.get("RIG_HOST_FOR_EACH_RANK"):
+        socket.gethostname = lambda: f"host-{os.getpid()}"
 
     # On x86, vLLM demands triton-cpu. This takes the model runner that it uses on Arm instead.
     check_config = CpuPlatform.check_and_update_config

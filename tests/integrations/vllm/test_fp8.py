@@ -1,0 +1,59 @@
+"""Servers that quantize to fp8 as they load, and those whose checkpoint is in fp8."""
+
+import jax
+import numpy as np
+
+import jaxrefit as jr
+from tests.integrations.vllm import tiny, trainer
+from tests.integrations.vllm.layouts import Layout
+from tests.integrations.vllm.serving import Server, follow
+
+
+def test_online_fp8_holds_one_copy_and_what_a_fresh_start_would(tmp_path):
+    # vLLM cannot checksum the scale of a matrix with only 128 columns on a rank.
+    wider = {"hidden_size": 512, "intermediate_size": 512, "head_dim": 128}
+    start = tiny.save(tmp_path / "model", tiny.DENSE | wider)
+    run = tiny.Run(tmp_path / "store", start)
+    run.publish()
+    options = [*tiny.OPTIONS, *Layout(tensor=2).options, "--quantization=fp8"]
+    with Server(tmp_path / "model", tmp_path / "log", *options) as server:
+        fresh = server.checksums()
+        follow(run.url, server)
+        assert sum(x["host_bytes"] for x in server.status()) == sum(
+            x.nbytes for x in start.values()
+        )
+        moved = server.checksums()
+        assert all(moved[name] != fresh[name] for name in fresh if name.endswith("_proj.weight"))
+        server.call("/weight_checker", {"action": "reset"})
+        follow(run.url, server)
+        assert server.checksums() == moved
+        follow(run.url, server, "--version", 0)
+        assert server.checksums() == fresh
+
+
+def test_a_block_wise_checkpoint_follows_a_float_trainer_by_its_changed_codes(tmp_path):
+    layout = Layout(tensor=2)
+    steps = list(trainer.train_for_fp8(tmp_path / "model", tiny.DENSE, 3, learning_rate=1e-5))
+    export = jr.export.quantize_like(tmp_path / "model")
+    with (
+        Server(tmp_path / "model", tmp_path / "log", *tiny.OPTIONS, *layout.options) as server,
+        jr.Publisher(tmp_path / "store", export=export) as publisher,
+    ):
+        served = jr.checkpoint.load_hf(tmp_path / "model")
+        for version, floats in enumerate(steps):
+            report = publisher.publish(floats)
+            follow(tmp_path / "store", server)
+            before = served
+            served = flattened(export(floats))
+            assert server.wrong_parameters(served, layout) == []
+            if version:
+                wrong_before = server.wrong_parameters(before, layout)
+                assert any(name.endswith("_proj.weight") for _, _, name in wrong_before)
+                written = sum(rank["written_bytes"] for rank in server.status())
+                assert 0 < written < report.dense_bytes / 20
+        assert tiny.generate(server)["usage"]["completion_tokens"] == 4
+
+
+def flattened(tree):
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(x, simple=True, separator="."): np.asarray(y) for x, y in leaves}
