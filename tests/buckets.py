@@ -63,6 +63,7 @@ def gcs_bucket():
     ):
         try:
             _isolate(patch, {"STORAGE_EMULATOR_HOST": address, "TENSORSTORE_GCS_HTTP_URL": address})
+            patch.setenv("TENSORSTORE_GCS_BACKEND", "gcs")  # Or plain Orbax would ask Google.
             while not _is_listening(_emulator_port):
                 assert emulator.poll() is None, "The emulator did not start. Use make test-gcs."
                 time.sleep(0.05)
@@ -86,3 +87,24 @@ def bucket_root(request):
 def bucket(bucket_root):
     """The URL of an empty folder. Import ``bucket_root`` along with it."""
     return f"{bucket_root}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def no_credentials(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "GOOGLE_", "STORAGE_EMULATOR")):
+            monkeypatch.delenv(name)
+    for name, value in NO_CLOUD.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", NO_CLOUD["AWS_METADATA_ENDPOINT"])
+    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", NO_CLOUD["AWS_METADATA_ENDPOINT"])
+
+
+@pytest.fixture
+def moto(monkeypatch, no_credentials):
+    """An S3 server that only the variable for S3's own endpoint leads to."""
+    with servers.moto() as server:
+        variables = {"AWS_ENDPOINT_URL_S3": server.options["endpoint"], "AWS_REGION": "us-east-1"}
+        for name, value in (servers.KEYS | variables).items():
+            monkeypatch.setenv(name, value)
+        yield server

@@ -4,13 +4,15 @@ import atexit
 import concurrent.futures
 import itertools
 import logging
+import math
+from pathlib import Path
 from typing import Self, SupportsIndex
 
 import jax
 
 from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.arrays.shares import all_processes
-from jaxrefit.checkpoint import directory
+from jaxrefit.checkpoint import commit, directory
 from jaxrefit.checkpoint.loading import StrictHandling, load
 from jaxrefit.checkpoint.saving import Save
 from jaxrefit.core.errors import InputError, StoreError, check_count
@@ -72,11 +74,7 @@ class Checkpointer:
             group.run_on_leader("step", None, lambda _: self._check_is_kept(number))
             path = self.directory / str(number)
             save = Save(path, state, group, overwrite=overwrite, detach=True)
-
-        def write() -> None:
-            save.write(first=lambda: directory.sweep(self.directory), then=self._prune)
-
-        self._pending = Job(write)
+        self._pending = Job(lambda: save.write(first=self._make_room, then=self._prune))
         atexit.register(self._log_failure)
 
     def load(
@@ -97,7 +95,7 @@ class Checkpointer:
                 expected = "a checkpoint" if number is None else f"step {number}"
                 found = f"steps {list(steps)}" if steps else "no finished step"
                 raise InputError(f"{self.directory}: expected {expected}, found {found}.")
-            return steps[wanted].path
+            return steps[wanted]
 
         return load(locate, target, strict, self._timeout)
 
@@ -134,27 +132,31 @@ class Checkpointer:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _own_steps(self) -> dict[int, Location]:
-        """The steps that ``keep`` counts. There are none to count if every step is kept."""
-        steps = directory.steps_in(self.directory) if self.keep else {}
-        return {number: step.path for number, step in steps.items() if step.is_ours}
-
     def _check_is_kept(self, step: int) -> None:
-        later = [other for other in self._own_steps() if other > step]
-        if self.keep is not None and len(later) >= self.keep:
+        if self.keep is None:
+            return
+        later = [other for other in directory.own_steps(self.directory) if other > step]
+        if len(later) >= self.keep:
             raise InputError(
                 f"{self.directory}: step {step} would be deleted at once, since keep is "
                 f"{self.keep} and steps {later} are newer. Remove them, or save elsewhere."
             )
 
+    def _make_room(self) -> None:
+        if isinstance(self.directory, Path):
+            commit.sweep(self.directory, before=math.inf)
+
     def _prune(self) -> None:
-        for step, path in list(self._own_steps().items())[: -(self.keep or 1)]:
-            try:
-                directory.delete(path)
-            except StoreError as error:
-                raise StoreError(
-                    f"The save is durable, but step {step} remains: {error}"
-                ) from error
+        if self.keep is None:
+            return
+        steps = directory.own_steps(self.directory)
+        try:
+            for path in list(steps.values())[: -self.keep]:
+                commit.delete(path)
+            if len(steps) >= self.keep:
+                commit.sweep(self.directory, before=list(steps)[-self.keep])
+        except StoreError as error:
+            raise StoreError(f"The save is durable, but an older step remains: {error}") from error
 
     def _log_failure(self) -> None:
         error = self._pending.exception() if self._pending else None

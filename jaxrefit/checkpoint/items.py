@@ -20,6 +20,7 @@ from jaxrefit.arrays import transfers
 from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.arrays.shares import all_processes
 from jaxrefit.arrays.transfers import spans_processes
+from jaxrefit.checkpoint.digests import box_digest
 from jaxrefit.checkpoint.manifest import Kind, encode_value
 from jaxrefit.checkpoint.markers import (
     LocalNonpersistentObject,
@@ -41,7 +42,6 @@ from jaxrefit.checkpoint.state import (
     key_of,
     path_of,
 )
-from jaxrefit.checkpoint.storage import box_digest
 from jaxrefit.core.boxes import whole
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError, check_flag, listed

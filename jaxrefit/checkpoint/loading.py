@@ -20,6 +20,7 @@ from jaxrefit.checkpoint.markers import build_parts, merge_parts
 from jaxrefit.checkpoint.reading import (
     Request,
     Source,
+    have_same_bits,
     read_arrays,
     read_consistently,
     warn_if_unverified,
@@ -217,7 +218,7 @@ class _Matching:
             self.missing.difference_update(keys)
             if not keys:
                 self.unexpected.add(item.key)
-            elif any(self._content(key) != self._content(keys[0]) for key in keys[1:]):
+            elif len(keys) > 1 and not self._are_equal(keys):
                 tied = " and ".join(keys)
                 self._problems.append(f"{tied}: tied in the target, but differ in the checkpoint")
             else:
@@ -229,9 +230,12 @@ class _Matching:
                 f"{self._source.path} does not fit the target:{listed(self._problems)}"
             )
 
-    def _content(self, key: str) -> Any:
+    def _are_equal(self, keys: list[str]) -> bool:
         tables = (self._manifest.arrays, self._manifest.values, self._manifest.objects)
-        return [table.get(key) for table in tables]
+        if any(table.get(key) != table.get(keys[0]) for table in tables for key in keys):
+            return False
+        needs_reading = keys[0] in self._manifest.arrays and not self._source.has_digests
+        return not needs_reading or have_same_bits(self._source, keys)
 
     def _match(self, item: Item, key: str) -> Any:
         kind = self._kinds[key]

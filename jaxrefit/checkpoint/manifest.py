@@ -3,6 +3,7 @@
 import base64
 import enum
 import json
+import re
 import struct
 from dataclasses import dataclass
 from numbers import Integral
@@ -36,7 +37,7 @@ from jaxrefit.files.buckets import Location
 FILE = "jaxrefit.json"
 FORMAT = "jaxrefit.checkpoint/1"
 MAX_BYTES = 2**28
-FOLDER_PATTERN = "save-[0-9a-f]{12}"
+FOLDER = re.compile("save-[0-9a-f]{12}")
 _AS_BYTES = ("float8_e4m3", "uint2", "uint4")  # TensorStore lacks these dtypes.
 _SPARE_BYTES = 2**20  # For the checksum and the index, which are added after the size is checked.
 
@@ -57,7 +58,7 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     Attributes:
         dtype: As JAX prints it, such as ``bfloat16`` or ``key<fry>``.
-        digest: ``storage.box_digest`` of the whole stored array, in hex.
+        digest: ``digests.box_digest`` of the whole stored array, in hex.
         numpy: Whether it was a NumPy array.
         weak: Whether it was weakly typed, which decides the dtype of what is computed from it.
         prng: For PRNG keys, their implementation's name.
@@ -101,7 +102,7 @@ class Index(msgspec.Struct, frozen=True):
         ocdbt: The bytes of the OCDBT manifest that leads to them.
     """
 
-    folder: Annotated[str, msgspec.Meta(pattern=f"^{FOLDER_PATTERN}$")]
+    folder: Annotated[str, msgspec.Meta(pattern=f"^{FOLDER.pattern}$")]
     ocdbt: bytes
 
 
@@ -112,6 +113,7 @@ class Manifest(msgspec.Struct, frozen=True):
         objects: For each ``ShardedObject``, the data of each process.
         aliases: For each further key of a tied leaf, the key that it is stored under.
         index: Without one, the arrays are those that ``state/manifest.ocdbt`` leads to.
+        save: Differs for every save, so that a bucket never gives two manifests one version.
     """
 
     tree: Any
@@ -120,6 +122,7 @@ class Manifest(msgspec.Struct, frozen=True):
     objects: dict[str, list[Any]]
     aliases: dict[str, str]
     index: Index | None = None
+    save: str = ""
 
     def kinds(self) -> dict[str, Kind]:
         return (

@@ -16,10 +16,12 @@ import xxhash
 from jaxrefit.arrays import transfers
 from jaxrefit.arrays.sharding import Array, ShardedSpec
 from jaxrefit.checkpoint import directory, manifest, orbax_compat, storage
+from jaxrefit.checkpoint.digests import MODULUS, shard_digests
 from jaxrefit.checkpoint.manifest import Entry, Manifest, decode_value
 from jaxrefit.checkpoint.state import fill_array, restore_type
 from jaxrefit.checkpoint.storage import ArrayStore, ZarrArray
 from jaxrefit.core.boxes import Box, copy_bits, overlap, slices, whole
+from jaxrefit.core.dtypes import host_words
 from jaxrefit.core.errors import (
     CorruptError,
     InputError,
@@ -165,9 +167,15 @@ def _read_whole(source: Source, keys: Iterable[str]) -> Iterator[tuple[str, np.n
             yield key, np.zeros(entries[key].raw_shape, entries[key].raw_dtype)
     for key, found in _read_boxes(source, boxes):
         if source.has_digests:
-            _check_digests(source, storage.shard_digests({key: found}), {})
+            _check_digests(source, shard_digests({key: found}), {})
         (values,) = found.values()
         yield key, values.view(entries[key].raw_dtype)
+
+
+def have_same_bits(source: Source, keys: Iterable[str]) -> bool:
+    """Whether some arrays of one shape and dtype are equal. It reads each of them."""
+    found = _read_whole(source, keys)
+    return len({xxhash.xxh3_128_digest(host_words(values).data) for _, values in found}) == 1
 
 
 def _read_own_shards(
@@ -189,7 +197,7 @@ def _read_own_shards(
     found = _read_boxes(source, counts)
     for key, shards in progress(found, "loading", verbose=bool(counts), total=len(counts)):
         if source.has_digests:
-            digests |= storage.shard_digests({key: shards}, counts)
+            digests |= shard_digests({key: shards}, counts)
         typed = {box: shard.view(specs[key].dtype) for box, shard in shards.items()}
         array = transfers.assemble(specs[key], typed.__getitem__)
         arrays[requests[key]] = jax.block_until_ready(array)
@@ -249,7 +257,7 @@ def _check_digests(source: Source, totals: Mapping[str, int], replicas: Mapping[
     damaged = [
         key
         for key, total in totals.items()
-        if (total - int(entries[key].digest, 16) * replicas.get(key, 1)) % storage.MODULUS
+        if (total - int(entries[key].digest, 16) * replicas.get(key, 1)) % MODULUS
     ]
     if damaged:
         raise CorruptError(
@@ -336,9 +344,10 @@ def verify_checkpoint(path: PathLike) -> Contents:
         keys = source.manifest.arrays
         for _ in progress(_read_whole(source, keys), "verifying", total=len(keys)):
             pass
-        if source.manifest.index is not None:
-            with storage.reading(source.path):  # Only plain Orbax needs this copy of the index.
-                ArrayStore(source.path / orbax_compat.ITEM).kvstore.list().result()
+        item = source.path / orbax_compat.ITEM
+        with storage.reading(source.path):  # Only plain Orbax needs this copy of the index.
+            if source.manifest.index is not None and (item / storage.INDEX_FILE).is_file():
+                ArrayStore(item).kvstore.list().result()
         return _contents(source)
 
     return read_consistently(lambda: directory.locate(path), verify)

@@ -1,7 +1,7 @@
 """Saves a checkpoint, which is whole or absent whatever happens."""
 
 import functools
-import math
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +9,22 @@ import jax
 import msgspec
 import numpy as np
 
+from jaxrefit.arrays import transfers
 from jaxrefit.arrays.jax_compat import PyTree
-from jaxrefit.arrays.sharding import Array
+from jaxrefit.arrays.sharding import Array, ShardedSpec
 from jaxrefit.arrays.shares import all_processes
 from jaxrefit.arrays.transfers import own_settings, spans_processes
-from jaxrefit.checkpoint import directory, orbax_compat, storage
+from jaxrefit.checkpoint import commit, directory, storage
+from jaxrefit.checkpoint.digests import MODULUS
 from jaxrefit.checkpoint.items import Item, Items, encoded, validate
 from jaxrefit.checkpoint.manifest import Entry, Index, Kind, Manifest, Reference, encode_value
+from jaxrefit.checkpoint.orbax_compat import ITEM
 from jaxrefit.checkpoint.state import key_data, prng_name
-from jaxrefit.checkpoint.storage import HostArray
-from jaxrefit.core.boxes import Box, box_of, whole
+from jaxrefit.core.boxes import Box
 from jaxrefit.core.dtypes import host_words
 from jaxrefit.core.errors import InputError, StoreError, check_flag
 from jaxrefit.core.group import DEFAULT_TIMEOUT, Group, deserialize_error
-from jaxrefit.core.progress import progress
+from jaxrefit.core.threads import Job
 from jaxrefit.files.access import resolve
 from jaxrefit.files.buckets import Location, PathLike
 
@@ -64,16 +66,33 @@ class Save:
     def __init__(
         self, path: Location, state: PyTree, group: Group, *, overwrite: bool, detach: bool
     ) -> None:
-        self._path, self._group = path, group
+        self._path = path
+        self._group = group
         self._overwrite = check_flag("overwrite", overwrite)
         storage.check_path(path)
-        group.run_on_leader("path", str(path), self._check_path)
+        self._folder = group.run_on_leader("path", str(path), self._name_folder)
         items = Items(state, abstract=False)
         by_key = validate(items, group)
-        self._manifest = _manifest(items, by_key, group)
+        self._manifest = _manifest(items, by_key, group, self._folder)
+        stored = {key: entry for key, entry in self._manifest.arrays.items() if entry.nbytes}
+        self._arrays = None
+        self._orbax_files: dict[str, bytes] = {}
+        if not stored:
+            return
+        from jaxrefit.checkpoint import writing
+
+        if group.is_leader:
+            with storage.writing():  # On a thread, since the caller's may run an event loop.
+                self._orbax_files = Job(lambda: writing.metadata_files(stored)).result()
+        arrays = {}
         with own_settings(), jax.enable_x64(True):
-            stored = {key: entry for key, entry in self._manifest.arrays.items() if entry.nbytes}
-            self._arrays = _copy_to_host(stored, by_key, detach)
+            for key, entry in stored.items():
+                if writing.is_primary() or any(spans_processes(x.data) for x in by_key[key]):
+                    array = _to_store(by_key[key], entry, group, detach)
+                    if writing.is_primary() or _has_first_replica(array):
+                        arrays[key] = array
+        if arrays:
+            self._arrays = writing.PendingArrays(arrays, path / ITEM / self._folder)
 
     def write(
         self, first: Callable[[], None] = lambda: None, then: Callable[[], None] = lambda: None
@@ -82,16 +101,17 @@ class Save:
 
         That process also calls ``first`` before anything is written, and ``then`` after the commit.
         """
-        group, update = self._group, directory.Update(self._path, overwrite=self._overwrite)
+        group = self._group
+        update = commit.Update(self._path, self._folder, overwrite=self._overwrite)
 
-        def begin(_: list[None]) -> str:
+        def begin(_: list[None]) -> None:
             first()
-            return update.begin()
+            update.begin()
 
         with group.call(), update:
-            folder = group.run_on_leader("begin", None, begin, after_long_work=True)
+            group.run_on_leader("begin", None, begin, after_long_work=True)
             # A failure travels as a value, so that nobody is still writing when its files go.
-            written = self._write_shards(folder)
+            written = self._write_shards()
             group.run_on_leader(
                 "commit",
                 written,
@@ -99,47 +119,49 @@ class Save:
                 after_long_work=True,
             )
 
-    def _check_path(self, paths: list[str]) -> None:
+    def _name_folder(self, paths: list[str]) -> str:
         if len(set(paths)) > 1:
             raise InputError(f"Expected one path on every process, found {sorted(set(paths))}.")
         directory.check_free(self._path, self._overwrite)
+        return f"save-{uuid.uuid4().hex[:12]}"
 
-    def _write_shards(self, folder: str) -> dict[str, Any]:
-        is_leader = self._group.is_leader
+    def _write_shards(self) -> dict[str, Any]:
+        if self._arrays is None:
+            return {"digests": {}}
         try:
-            if not is_leader:
-                directory.check_shared(self._path)
-            root = self._path / orbax_compat.ITEM
-            index, digests = storage.write(root, folder, self._arrays, create=is_leader)
+            if not self._group.is_leader:
+                commit.check_shared(self._path)
+            index, digests = storage.write(self._path / ITEM, self._folder, self._arrays)
         except StoreError as error:
             return {"error": self._group.describe(error)}
-        return {"index": index and index.hex(), "digests": digests}
+        return {"index": index.hex(), "digests": digests}
 
     def _commit(
-        self, update: directory.Update, then: Callable[[], None], written: list[dict[str, Any]]
+        self, update: commit.Update, then: Callable[[], None], written: list[dict[str, Any]]
     ) -> None:
-        index, orbax_files = None, {}
+        index = None
+        orbax_files = {}
+        item = self._path / ITEM
         try:
             for result in written:
                 if "error" in result:
                     raise deserialize_error(result["error"])
-            if self._arrays:
-                parts = [bytes.fromhex(result["index"]) for result in written if result["index"]]
-                merged = storage.merge_indexes(self._path / orbax_compat.ITEM, update.folder, parts)
-                index = Index(update.folder, merged)
-                orbax_files = orbax_compat.files_for(map(storage.zarr_name, self._arrays), merged)
+            parts = [(item, bytes.fromhex(x["index"])) for x in written if "index" in x]
+            if parts:
+                index = Index(self._folder, storage.merge_indexes(item, self._folder, parts))
+                orbax_files = {f"{ITEM}/{storage.INDEX_FILE}": index.ocdbt, **self._orbax_files}
         except StoreError as error:
-            raise StoreError(f"{self._path} was not saved. {error}") from None
+            raise update.failure(error) from None
         entries = {}
         for key, entry in self._manifest.arrays.items():
-            digest = sum(result["digests"].get(key, 0) for result in written) % storage.MODULUS
+            digest = sum(result["digests"].get(key, 0) for result in written) % MODULUS
             entries[key] = msgspec.structs.replace(entry, digest=f"{digest:016x}")
         manifest = msgspec.structs.replace(self._manifest, arrays=entries, index=index)
         update.commit(manifest.to_bytes(), orbax_files)
         then()
 
 
-def _manifest(items: Items, by_key: dict[str, list[Item]], group: Group) -> Manifest:
+def _manifest(items: Items, by_key: dict[str, list[Item]], group: Group, save: str) -> Manifest:
     """The manifest, with no digests yet. Only that of process 0 has the ``ShardedObject``s."""
 
     def of_kind(kind: Kind) -> dict[str, Item]:
@@ -151,6 +173,7 @@ def _manifest(items: Items, by_key: dict[str, list[Item]], group: Group) -> Mani
         values={key: encoded(item) for key, item in of_kind(Kind.VALUE).items()},
         objects={},
         aliases={alias: item.key for item in items for alias in item.aliases},
+        save=save,
     )
 
     def add_objects(everyone: list[dict[str, Any]]) -> None:
@@ -183,53 +206,67 @@ def _entry(item: Item) -> Entry:
     )
 
 
-def _copy_to_host(
-    entries: dict[str, Entry], by_key: dict[str, list[Item]], detach: bool
-) -> dict[str, HostArray]:
-    """The shards that this process writes. All the transfers start before any is waited for."""
-    leaves = {item: key_data(item.data) for key in entries for item in by_key[key]}
-    shards = {item: _start_copies(leaf) for item, leaf in leaves.items()}
-    arrays = {}
-    for key, entry in progress(entries.items(), "copying to the host"):
-        copies, shapes = {}, []
-        for item in by_key[key]:
-            leaf, stack = leaves[item], item.stack
-            is_numpy = isinstance(leaf, np.ndarray)
-            shape = list(leaf.shape if is_numpy else leaf.sharding.shard_shape(leaf.shape))
-            if stack:
-                shape.insert(stack.axis, 1)
-            shapes.append(shape)
-            for box, shard in shards.pop(item).items():
-                if stack:
-                    position = range(stack.position, stack.position + 1)
-                    box = (*box[: stack.axis], position, *box[stack.axis :])
-                copies[box] = _host_values(shard, entry, detach).reshape(shape)
-        grain = tuple(math.gcd(*lengths) for lengths in zip(*shapes, strict=True))
-        arrays[key] = HostArray(entry.raw_shape, entry.stored_dtype, grain, copies)
-    return arrays
+def _to_store(items: list[Item], entry: Entry, group: Group, detach: bool) -> Array:
+    """The array that Orbax is given for a leaf, or for the slices of a stack.
+
+    Only process 0 writes a NumPy array, so that is also the form of one that every process has.
+    """
+    leaves = [key_data(item.data) for item in items]
+    first = leaves[0]
+    stack = items[0].stack
+    # A bool may hold any byte in memory, but TensorStore reads only 0 and 1.
+    as_words = entry.stored_dtype != first.dtype or first.dtype == np.bool_
+    is_global = isinstance(first, jax.Array) and (group.alone or spans_processes(first))
+    if is_global and stack is None and not as_words:
+        return _twin(first, detach)
+
+    def joined(pieces: list[np.ndarray]) -> np.ndarray:
+        values = np.asarray(pieces[0]) if stack is None else np.stack(pieces, stack.axis)
+        if as_words:
+            values = host_words(values).view(entry.stored_dtype).reshape(values.shape)
+        return values.copy() if detach and stack is None else values
+
+    if not all(_are_scattered_alike(leaf, first) for leaf in leaves):
+        return joined([transfers.gather_to_host(leaf, group) for leaf in leaves])
+
+    # Each process joins its own shards. The result stays in host memory, and takes none on devices.
+    shards = [transfers.shards_of(leaf) for leaf in leaves]
+    axes = [*first.sharding.spec, *[None] * (first.ndim - len(first.sharding.spec))]
+    if stack is not None:
+        axes.insert(stack.axis, None)
+
+    def shard_at(box: Box) -> np.ndarray:
+        if stack is not None:
+            box = (*box[: stack.axis], *box[stack.axis + 1 :])
+        return joined([transfers.host_view(own[box]) for own in shards])
+
+    sharding = jax.NamedSharding(first.sharding.mesh, jax.P(*axes), memory_kind="pinned_host")
+    return transfers.assemble(ShardedSpec(entry.raw_shape, entry.stored_dtype, sharding), shard_at)
 
 
-def _start_copies(array: Array) -> dict[Box, Array]:
-    """The first replica of each shard. Process 0 writes an array that every process has whole."""
-    if not spans_processes(array) and jax.process_index() > 0:
-        return {}
-    if isinstance(array, np.ndarray):
-        return {whole(array.shape): array}
-    first = [shard for shard in array.addressable_shards if shard.replica_id == 0]
-    # These are new objects for the same buffers, so no host copy stays cached in the caller's.
-    twins = jax.device_put([x.data for x in first], [x.data.sharding for x in first])
-    for twin in twins:
-        twin.copy_to_host_async()
-    return {box_of(x.index, array.shape): twin for x, twin in zip(first, twins, strict=True)}
+def _are_scattered_alike(leaf: Any, first: Any) -> bool:
+    if not spans_processes(leaf) or leaf.is_fully_replicated:
+        return False
+    return isinstance(leaf.sharding, jax.NamedSharding) and leaf.sharding == first.sharding
 
 
-def _host_values(shard: Array, entry: Entry, detach: bool) -> np.ndarray:
-    values = np.asarray(shard)
-    if entry.stored_dtype != values.dtype:
-        return host_words(values).copy()
-    is_view = (
-        isinstance(shard, np.ndarray)
-        or any(device.platform == "cpu" for device in shard.devices())
-        or shard.sharding.memory_kind != "device"
+def _twin(array: jax.Array, detach: bool) -> jax.Array:
+    """A new object for the same buffers, so that no host copy stays cached in the caller's.
+
+    A buffer that lies in host memory gets no host copy, so with ``detach`` it is copied here.
+    """
+    shards = array.addressable_shards
+    buffers = [shard.data for shard in shards]
+    is_on_cpu = any(shard.device.platform == "cpu" for shard in shards)
+    if detach and (is_on_cpu or array.sharding.memory_kind != "device"):
+        first = {n: shard.data for n, shard in enumerate(shards) if shard.replica_id == 0}
+        places = {n: buffer.sharding for n, buffer in first.items()}
+        for n, copy in jax.device_put(first, places, may_alias=False).items():
+            buffers[n] = copy
+    return jax.make_array_from_single_device_arrays(
+        array.shape, array.sharding, buffers, dtype=array.dtype
     )
-    return values.copy() if detach and is_view else values
+
+
+def _has_first_replica(array: Array) -> bool:
+    return isinstance(array, jax.Array) and any(x.replica_id == 0 for x in array.addressable_shards)

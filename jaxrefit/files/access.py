@@ -3,16 +3,19 @@
 import collections
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError
+from jaxrefit.core.threads import in_parallel
 from jaxrefit.files.buckets import BucketPath, Location, PathLike, is_bucket_url, open_bucket
 
 MAX_JSON_BYTES = 2**28
@@ -58,6 +61,34 @@ def clear_if_abandoned(directory: Location) -> None:
         remove(directory)
 
 
+@contextlib.contextmanager
+def locked(directory: Location, seconds: float) -> Iterator[bool]:
+    """Holds a directory's lock, where there are locks. Gives False if it stayed taken that long."""
+    if isinstance(directory, BucketPath):
+        yield True
+        return
+    deadline = time.monotonic() + seconds
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        is_free = _try_lock(descriptor)
+        while not is_free and time.monotonic() < deadline:
+            time.sleep(0.02)
+            is_free = _try_lock(descriptor)
+        yield is_free
+    finally:
+        with contextlib.suppress(OSError):  # A forked child would otherwise keep the lock.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 def remove(path: Location) -> None:
     """Deletes a file, or a directory with all that is in it. One that is absent is no error."""
     if isinstance(path, BucketPath):
@@ -67,6 +98,25 @@ def remove(path: Location) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_if_empty(directory: Location) -> None:
+    if isinstance(directory, Path):
+        with contextlib.suppress(OSError):
+            directory.rmdir()
+
+
+def upload(source: Path, destination: BucketPath) -> None:
+    """Copies the files under a local directory to a bucket, several at a time."""
+
+    def send(file: Path) -> None:
+        with file.open("rb") as stream:
+            chunks = (memoryview(chunk) for chunk in iter(lambda: stream.read(2**24), b""))
+            target = destination / file.relative_to(source).as_posix()
+            target.write_chunks(chunks, file.stat().st_size)
+
+    files = [file for file in source.rglob("*") if file.is_file()]
+    list(in_parallel([(0, functools.partial(send, file)) for file in files], 0, most=8))
 
 
 def move(source: Location, destination: Location) -> None:
@@ -91,15 +141,12 @@ def write_durably(file: Location, data: bytes) -> None:
     flush(file)
 
 
-def write_atomically(file: Location, data: bytes, draft: Location | None = None) -> None:
-    """Creates or replaces a file durably, so that a reader finds the old bytes or the new.
-
-    On a disk they are first written to ``draft``, by default a hidden file beside it.
-    """
+def write_atomically(file: Location, data: bytes) -> None:
+    """Creates or replaces a file durably, so that a reader finds the old bytes or the new."""
     if isinstance(file, BucketPath):
         file.write_bytes(data)
         return
-    draft = draft or file.with_name(f".{file.name}.tmp-{uuid.uuid4().hex[:12]}")
+    draft = file.with_name(f".{file.name}.tmp-{uuid.uuid4().hex[:12]}")
     try:
         write_durably(draft, data)
         move(draft, file)

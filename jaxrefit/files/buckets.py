@@ -10,6 +10,7 @@ import errno
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -20,6 +21,7 @@ from jaxrefit.files import cloud
 
 _PIECE_BYTES = 2**25  # The size of one request of a large upload or download.
 _REQUESTS = 8  # How many run at a time.
+_PAUSES = (0.1, 0.5, 2.0, 5.0)  # The seconds between the tries of a conditional write.
 _MAX_S3_COPY_BYTES = 5 * 2**30
 # S3 takes minutes to copy a shard. It sends white space meanwhile, so only silence is a stall.
 _S3_COPY_TIMEOUTS = {"timeout": "1h", "read_timeout": "5m"}
@@ -104,6 +106,13 @@ class BucketPath:
     def stat(self) -> ObjectInfo:
         return self.bucket.stat(self.key)
 
+    def version(self) -> str | None:
+        """What changes whenever the object is replaced, or None if there is no such object."""
+        try:
+            return self.stat().version
+        except FileNotFoundError:
+            return None
+
     def is_file(self) -> bool:
         try:
             return bool(self.parts and self.stat())
@@ -142,6 +151,27 @@ class BucketPath:
 
     def write_bytes(self, data: bytes) -> None:
         self.write_chunks([memoryview(data)], len(data))
+
+    def write_if(self, data: bytes, version: str | None) -> bool:
+        """Replaces that ``version`` of the object. Returns False if other bytes already have.
+
+        After an error the write may yet land, but only while the object still has that version.
+        """
+        failure = StoreError(f"{self}: the server refuses to write it on a condition that holds.")
+        for pause in _PAUSES:
+            # Looking first also guards a server that ignores conditions, though not against a race.
+            if self.version() != version:
+                break
+            try:
+                if self.bucket.write_if(self.key, data, version):
+                    return True
+            except StoreError as error:  # obstore does not repeat a conditional write.
+                failure = error
+            if self.version() == version:
+                time.sleep(pause)
+        if self.version() == version:
+            raise failure
+        return self.is_file() and self.read_bytes() == data  # A try may have lost only its answer.
 
     def write_chunks(self, chunks: Iterable[memoryview], size: int) -> None:
         """Uploads about ``size`` bytes as they come. A failure leaves the object as it was."""

@@ -11,7 +11,7 @@ import jaxrefit as jr
 from jaxrefit.checkpoint import HFTensor, list_hf, load_hf, save_hf
 from jaxrefit.cli import main
 from jaxrefit.core.errors import CorruptError
-from jaxrefit.files.access import resolve
+from jaxrefit.files.access import resolve, upload
 from tests.buckets import bucket, bucket_root  # noqa: F401
 from tests.checkpoint.states import assert_same_state, files_of, names_in
 from tests.checkpoint.test_faults import GOLDEN, golden_state, python
@@ -55,6 +55,13 @@ def test_a_run_resumes_on_another_mesh_and_keeps_its_newest_steps(bucket):
         jr.load_checkpoint(url)
 
 
+def test_a_save_of_several_batches_comes_back(bucket, monkeypatch):
+    monkeypatch.setattr("jaxrefit.checkpoint.storage.BATCH_BYTES", 1)
+    state = [state_of(1), state_of(2), noise((3,))]
+    jr.save_checkpoint(bucket, state)
+    assert_same_state(jr.load_checkpoint(bucket), state)
+
+
 def test_an_overwrite_keeps_a_users_files_and_nothing_stale(bucket):
     folder = upload_golden(bucket)
     (folder / "notes.txt").write_bytes(b"mine")
@@ -63,7 +70,7 @@ def test_an_overwrite_keeps_a_users_files_and_nothing_stale(bucket):
         jr.save_checkpoint(bucket, {})
     jr.save_checkpoint(bucket, state_of(1), overwrite=True)
     assert_same_state(jr.load_checkpoint(bucket), state_of(1))
-    assert len(names_in(folder / "state")) == 3  # One folder of data, and two files for Orbax.
+    assert len(names_in(folder / "state")) == 4  # One folder of data, and three files for Orbax.
     jr.save_checkpoint(bucket, {"step": 2}, overwrite=True)
     assert names_in(folder) == ["jaxrefit.json", "notes.txt"]
 
@@ -80,7 +87,7 @@ def test_what_the_first_release_left_as_old_serves_until_a_save_has_replaced_it(
 
 
 def test_the_commands_refuse_a_flipped_bit_and_a_deleted_object(bucket, capsys):
-    jr.save_checkpoint(bucket, state_of(1))
+    jr.save_checkpoint(bucket, {"w": noise((16, 512))})  # Too large to lie within the index.
     assert main(["inspect", bucket, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["arrays"][0]["key"] == "w"
     assert main(["verify", bucket]) == 0
@@ -150,3 +157,21 @@ def test_plain_orbax_and_jaxrefit_read_each_other(bucket):
         checkpointer.save(6, state_of(6))
         assert checkpointer.steps() == [5, 6]
     assert_same_bits(v1.load(f"{bucket}/6")["w"], state_of(6)["w"])
+
+
+@on_the_emulator
+@pytest.mark.filterwarnings("ignore")
+def test_orbaxs_checkpointer_and_manager_restore_a_step(bucket):
+    from tests.checkpoint.test_orbax import assert_orbax_restores
+
+    assert_orbax_restores(bucket)
+
+
+def test_a_plain_orbax_checkpoint_that_was_copied_to_a_bucket_loads(bucket, tmp_path):
+    import orbax.checkpoint as ocp
+
+    state = state_of(1) | {"name": "run"}
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "c", state)
+    upload(tmp_path / "c", resolve(bucket))
+    assert_same_state(jr.load_checkpoint(bucket), state)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrefit as jr
-from jaxrefit.checkpoint import orbax_compat, storage
+from jaxrefit.checkpoint import storage
 from tests.checkpoint.states import assert_same_state, files_of, names_in
 from tests.support import assert_same_bits, noise, on_device, sharding, shared_with_numpy
 
@@ -106,7 +106,12 @@ def test_only_a_checkpoint_is_replaced_and_only_when_asked(tmp_path):
 
 def test_what_a_user_put_in_a_checkpoint_outlives_an_overwrite(tmp_path):
     jr.save_checkpoint(path := tmp_path / "c", {"w": noise((4,))})
-    assert names_in(path) == sorted([*orbax_compat.NAMES, "jaxrefit.json"])
+    assert names_in(path) == [
+        "_CHECKPOINT_METADATA",
+        "commit_success.txt",
+        "jaxrefit.json",
+        "state",
+    ]
     jr.save_checkpoint(path / "best", {"n": 1})
     (path / "notes.txt").write_text("mine")
     (path / "data").symlink_to("absent")

@@ -15,7 +15,7 @@ import pytest
 import xxhash
 
 import jaxrefit as jr
-from jaxrefit.checkpoint import ShardedTensor, directory, storage
+from jaxrefit.checkpoint import ShardedTensor, commit, digests, storage, writing
 from jaxrefit.core.boxes import slices, whole
 from jaxrefit.core.dtypes import DTYPES
 from jaxrefit.core.errors import CorruptError
@@ -47,8 +47,9 @@ def test_the_golden_checkpoint_opens():
     assert alias == 0.5 and alias.weak_type
 
 
-def test_the_golden_checkpoint_that_names_its_data_opens():
-    assert_same_state(jr.load_checkpoint(GOLDEN.with_name("checkpoint-1-indexed")), golden_state())
+@pytest.mark.parametrize("name", ["checkpoint-1-indexed"])
+def test_a_golden_checkpoint_that_names_its_data_opens(name):
+    assert_same_state(jr.load_checkpoint(GOLDEN.with_name(name)), golden_state())
 
 
 def documented_digest(words):
@@ -75,12 +76,12 @@ def documented_digest(words):
 def test_the_digest_is_the_documented_sum_however_it_is_split(dtype, word, monkeypatch):
     values = noise((3, 4, 7), DTYPES[dtype])
     expected = documented_digest(values.view(word))
-    assert storage.box_digest(whole(values.shape), values) == expected
-    monkeypatch.setattr(storage, "_MAX_SIDE", 2)
-    monkeypatch.setattr(storage, "_THREADED_BYTES", 0)
+    assert digests.box_digest(whole(values.shape), values) == expected
+    monkeypatch.setattr(digests, "_MAX_SIDE", 2)
+    monkeypatch.setattr(digests, "_THREADED_BYTES", 0)
     boxes = itertools.product([range(1), range(1, 3)], [range(4)], [range(3), range(3, 7)])
     shards = {box: values[slices(box)] for box in boxes}
-    assert storage.shard_digests({"a": shards}) == {"a": expected}
+    assert digests.shard_digests({"a": shards}) == {"a": expected}
 
 
 def flip(file, bit):
@@ -210,13 +211,13 @@ def test_a_load_whose_checkpoint_is_replaced_gives_the_new_one(
 
 
 def test_a_save_that_another_has_overtaken_fails_and_harms_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(directory, "_LOCK_SECONDS", 0)  # As in a bucket, which has no locks.
+    monkeypatch.setattr(commit, "_LOCK_SECONDS", 0)  # As in a bucket, which has no locks.
     first, second = ({"w": noise((4,), seed=n)} for n in (0, 1))
     before_first_call(monkeypatch, "write", lambda: jr.save_checkpoint(tmp_path, second))
     with pytest.raises(jr.RefitError, match=r"was not saved\. Another save"):
         jr.save_checkpoint(tmp_path, first)
     assert_same_state(jr.load_checkpoint(tmp_path), second)
-    assert len(names_in(tmp_path / "state")) == 3
+    assert len(names_in(tmp_path / "state")) == 4
 
 
 def test_a_mount_that_cannot_rename_a_directory_works(tmp_path, monkeypatch):
@@ -238,7 +239,7 @@ def test_a_mount_that_cannot_rename_a_directory_works(tmp_path, monkeypatch):
 
 
 def test_arrays_of_several_chunks_and_batches_come_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_CHUNK_BYTES", 16)
+    monkeypatch.setattr(writing, "_CHUNK_BYTES", 16)
     monkeypatch.setattr(storage, "BATCH_BYTES", 200)
     state = {name: noise((6, 7), seed=seed) for seed, name in enumerate("abcde")}
     state["a"] = on_device(state["a"], sharding((2,), "x"))

@@ -17,7 +17,7 @@ import jaxrefit as jr
 from jaxrefit.checkpoint import ShardedTensor, list_checkpoint, verify_checkpoint
 from jaxrefit.core.errors import CorruptError
 from tests.checkpoint.states import assert_same_state, files_of, names_in
-from tests.support import abstract, assert_same_bits, noise, on_device, sharding
+from tests.support import Tied, abstract, assert_same_bits, noise, on_device, sharding
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)
@@ -105,7 +105,7 @@ def test_keys_shapes_and_dtypes_are_checked(change, message, run):
 
 def test_a_step_of_orbaxs_is_listed_and_is_never_deleted_or_replaced(run, tmp_path):
     path = shutil.copytree(run[0], tmp_path / "run")
-    shutil.copytree(path / "5", path / "checkpoint_0007")
+    shutil.copytree(path / "5", path / "checkpoint_0003")
     shutil.copytree(path / "5", path / "8.orbax-checkpoint-tmp")
     unfinished = shutil.copytree(path / "5", path / "9")  # As Orbax leaves one in a bucket.
     for name in ("commit_success.txt", "model/commit_success.txt"):
@@ -113,16 +113,45 @@ def test_a_step_of_orbaxs_is_listed_and_is_never_deleted_or_replaced(run, tmp_pa
     (unfinished / "_CHECKPOINT_METADATA").write_text('{"commit_timestamp_nsecs": null}')
     before = files_of(path)
     with jr.Checkpointer(path, keep=1) as checkpointer:
-        assert checkpointer.steps() == [5, 7]
+        assert checkpointer.steps() == [3, 5]
         assert checkpointer.load()["notes"] == {"epoch": 2}
         with pytest.raises(jr.RefitError, match="plain Orbax's, which jaxrefit never replaces"):
             checkpointer.save(5, {}, overwrite=True)
         for step in (6, 10):
             checkpointer.save(step, {})
-        assert checkpointer.steps() == [5, 7, 10]
+        assert checkpointer.steps() == [3, 5, 10]
     assert before.items() <= files_of(path).items() and "6" not in names_in(path)
     with pytest.raises(jr.RefitError, match="no finished save of Orbax's"):
         jr.load_checkpoint(unfinished / "model")
+
+
+def test_only_the_steps_of_one_run_count(run, tmp_path):
+    for name in ("sft_2000", "sft_1000"):
+        shutil.copytree(run[0] / "5", tmp_path / name)
+    with jr.Checkpointer(tmp_path, keep=1) as checkpointer:
+        assert checkpointer.steps() == [1000, 2000]
+        shutil.copytree(run[0] / "5", tmp_path / "best_7")
+        with pytest.raises(jr.InputError, match=r"found the prefixes \['best_', 'sft_'\]"):
+            checkpointer.load()
+        checkpointer.save(100, {"step": 100})
+        assert checkpointer.steps() == [100]
+        shutil.rmtree(tmp_path / "best_7")
+        assert (checkpointer.steps(), checkpointer.load()) == ([100], {"step": 100})
+
+
+def test_a_tied_target_takes_two_arrays_only_if_they_are_equal(tmp_path):
+    state = nnx.to_pure_dict(nnx.state(Tied(1)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "equal", state | {"head": state["embed"]})
+        checkpointer.save(tmp_path / "untied", state | {"head": -state["embed"]})
+    assert_same_bits(jr.load_checkpoint(tmp_path / "equal", Tied()).head[...], state["embed"])
+    with pytest.raises(jr.MismatchError, match="embed and head: tied in the target, but differ"):
+        jr.load_checkpoint(tmp_path / "untied", Tied())
+
+
+def test_an_array_that_orbax_saved_alone_loads(tmp_path):
+    v1.save(tmp_path / "c", noise((4,)))
+    assert_same_bits(jr.load_checkpoint(tmp_path / "c"), noise((4,)))
 
 
 def test_a_single_item_loads_with_or_without_its_name_and_takes_markers(tmp_path):
@@ -162,6 +191,26 @@ def test_orbax_reads_what_jaxrefit_wrote_also_after_an_overwrite(tmp_path):
         for loaded in (v1.load(path, target), checkpointer.restore(path / "state", target)):
             assert loaded["w1"].sharding == target["w1"].sharding
             assert_same_bits(loaded, state)
+
+
+def test_orbaxs_manager_restores_a_step_of_jaxrefits(tmp_path):
+    assert_orbax_restores(str(tmp_path))
+
+
+def assert_orbax_restores(url):
+    state = {"w": on_device(noise((8, 4)), sharding((4,), "x")), "host": noise((3,))}
+    with jr.Checkpointer(url) as checkpointer:
+        checkpointer.save(1, {"old": noise((2,))})
+        checkpointer.save(1, state, overwrite=True)
+    with ocp.StandardCheckpointer() as checkpointer:
+        assert_same_bits(checkpointer.restore(f"{url}/1/state", state), state)
+    with ocp.CheckpointManager(url) as manager:
+        assert_same_bits(manager.restore(manager.latest_step())["state"], state)
+    with ocp.CheckpointManager(url) as manager:
+        restored = manager.restore(
+            1, args=ocp.args.Composite(state=ocp.args.StandardRestore(state))
+        )
+        assert_same_bits(restored["state"], state)
 
 
 def test_a_checkpoint_that_lost_its_manifest_does_not_pass_for_orbaxs(tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import dataclasses
 import json
@@ -121,6 +122,22 @@ def test_other_nodes_come_back_as_dicts_or_as_the_targets(tmp_path):
     plain = [{"x": jnp.ones(1), "y": None}, {"a": 1}, {"k": jnp.ones(2)}]
     assert_same_state(round_trip(tmp_path, state), plain)
     assert_same_state(jr.load_checkpoint(tmp_path / "c", state), state)
+
+
+@pytest.mark.parametrize("place", [np.asarray, jax.device_put], ids=["numpy", "jax"])
+def test_arrays_with_stray_bits_in_their_bytes_load(place, tmp_path):
+    every_byte = np.arange(256, dtype=np.uint8)
+    state = {name: every_byte.view(DTYPES[name]) for name in ("bool", "int4", "uint2")}
+    loaded = round_trip(tmp_path, jax.tree.map(place, state))
+    for name, values in state.items():
+        assert loaded[name].tolist() == values.tolist()
+
+
+def test_a_save_works_inside_an_event_loop_as_in_a_notebook(tmp_path):
+    async def cell():
+        return round_trip(tmp_path, on_device(noise((4,))))
+
+    assert_same_bits(asyncio.run(cell()), noise((4,)))
 
 
 def test_a_weak_type_stays_weak(tmp_path):

@@ -10,9 +10,8 @@ import jaxrefit as jr
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
 from jaxrefit.files import access, buckets, safetensors_io
 from jaxrefit.hf import directory as hf_directory
-from tests.buckets import NO_CLOUD, bucket, bucket_root  # noqa: F401
+from tests.buckets import bucket, bucket_root, moto, no_credentials  # noqa: F401
 from tests.support import assert_same_bits, noise
-from tests.sync import servers
 
 # ruff: noqa: F811
 
@@ -81,17 +80,6 @@ def test_a_missing_bucket_is_named(bucket):
         access.resolve(f"{bucket[:5]}absent/run")
 
 
-@pytest.fixture
-def no_credentials(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "STORAGE_EMULATOR")):
-            monkeypatch.delenv(name)
-    for name, value in NO_CLOUD.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", NO_CLOUD["AWS_METADATA_ENDPOINT"])
-    monkeypatch.setenv("API_ENDPOINT_OVERRIDE", NO_CLOUD["AWS_METADATA_ENDPOINT"])
-
-
 @pytest.mark.parametrize(("scheme", "cloud"), [("gs", "Google Cloud"), ("s3", "AWS")])
 def test_missing_credentials_are_named(scheme, cloud, no_credentials):
     with pytest.raises(StoreError, match=f"found no {cloud} credentials"):
@@ -115,16 +103,6 @@ def test_a_huge_json_file_is_refused_unread(tmp_path):
     os.truncate(tmp_path / "config.json", 50 * 2**30)
     with pytest.raises(CorruptError, match="expected at most 268,435,456 bytes"):
         access.read_json(tmp_path / "config.json")
-
-
-@pytest.fixture
-def moto(monkeypatch, no_credentials):
-    """An S3 server that only the variable for S3's own endpoint leads to."""
-    with servers.moto() as server:
-        variables = {"AWS_ENDPOINT_URL_S3": server.options["endpoint"], "AWS_REGION": "us-east-1"}
-        for name, value in (servers.KEYS | variables).items():
-            monkeypatch.setenv(name, value)
-        yield server
 
 
 def test_all_of_a_checkpoint_goes_to_the_endpoint_for_s3(moto):
