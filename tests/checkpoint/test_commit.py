@@ -39,7 +39,8 @@ class Saver(threading.Thread):
         super().__init__(daemon=True)
         self.path, self.number = path, number
         self.outcome = self.claimed_at = None
-        self.is_killed = self.has_claim = False
+        self.is_killed = self.has_claim = self.is_about_to_commit = False
+        self.stalled_until = 0
         self.may_go, self.has_stopped = threading.Semaphore(0), threading.Semaphore(0)
         self.start()
 
@@ -57,10 +58,11 @@ class Saver(threading.Thread):
         assert self.has_stopped.acquire(timeout=120)
 
 
-def pause():
+def pause(target=None):
     """A killed save makes no more operations, not even to clean up."""
     saver = threading.current_thread()
     if isinstance(saver, Saver):
+        saver.is_about_to_commit = str(target).endswith("/jaxrefit.json")
         if not saver.is_killed:
             saver.has_stopped.release()
             saver.may_go.acquire()
@@ -70,7 +72,7 @@ def pause():
 
 def pausing(operation):
     def paused(*arguments, **options):
-        pause()
+        pause(arguments[-1] if arguments else None)
         return operation(*arguments, **options)
 
     return paused
@@ -89,8 +91,8 @@ class LaggingBucket:
     def __init__(self, rng):
         self.rng, self.late = rng, []
 
-    def change(self, request):
-        pause()
+    def change(self, request, key=None):
+        pause(key)
         is_a_save = isinstance(threading.current_thread(), Saver)
         if is_a_save and self.rng.random() < 0.15:
             self.late.append(request)
@@ -116,14 +118,14 @@ class LaggingBucket:
         return Path(key).read_bytes()
 
     def write(self, key, pieces, size):
-        self.change(functools.partial(self.put, key, b"".join(pieces)))
+        self.change(functools.partial(self.put, key, b"".join(pieces)), key)
 
     def write_if(self, key, data, version):
         def request():
             found = hashlib.md5(Path(key).read_bytes()).hexdigest() if Path(key).exists() else None
             return found == version and self.put(key, data)
 
-        return self.change(request)
+        return self.change(request, key)
 
     def put(self, key, data):
         Path(key).parent.mkdir(parents=True, exist_ok=True)
@@ -180,14 +182,16 @@ def run_in_a_seeded_order(path, rng, late, counts):
     savers, running = {}, []
     newest_returned = step = -1  # The step at which that save held its claim.
     while waiting or running or late:
-        if waiting and (not running or rng.random() < 0.3):
+        awake = [saver for saver in running if saver.stalled_until <= step]
+        if waiting and (not awake or rng.random() < 0.1):
             number = waiting.pop(0)
             savers[number] = Saver(path, number)
             running.append(savers[number])
-        if late and (not running or rng.random() < 0.3):
+            awake.append(savers[number])
+        if late and (not running or rng.random() < 0.1):
             late.pop(rng.randrange(len(late)))()
             counts["late"] += 1
-        saver = rng.choice(running) if running else None
+        saver = rng.choice(awake or running) if running else None
         for _ in range(rng.choice([1, 2, 5, 10, 30]) if saver else 1):
             step += 1
             if saver is not None:
@@ -209,6 +213,9 @@ def run_in_a_seeded_order(path, rng, late, counts):
                 else:
                     assert isinstance(saver.outcome, Killed | jr.RefitError), saver.outcome
                     counts["killed" if saver.is_killed else "refused"] += 1
+                break
+            if saver is not None and saver.is_about_to_commit and rng.random() < 0.5:
+                saver.stalled_until = step + 200
                 break
 
 
