@@ -31,6 +31,12 @@ INDEX_FILE = "manifest.ocdbt"
 MAX_INDEX_BYTES = 2**24
 BATCH_BYTES = 2**29  # How much is read or compressed at once, unless one array is larger.
 
+# As in Orbax, chunks that lie near each other in a file are read with one request.
+_JOINED_READS = {
+    "experimental_read_coalescing_threshold_bytes": 10**6,
+    "experimental_read_coalescing_merged_bytes": 2**26,
+    "experimental_read_coalescing_interval": "1ms",
+}
 # The statuses with which TensorStore reports a fault of the store, and not of the data.
 _STORE_FAULTS = (
     "UNAVAILABLE",
@@ -117,6 +123,8 @@ class _Database:
             spec["config"] = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
         else:
             spec["cache_pool"] = {"total_bytes_limit": 2**27}
+            if isinstance(directory, BucketPath):
+                spec |= _JOINED_READS
         self.kvstore = ts.KvStore.open(spec, context=context).result()
 
     @property
