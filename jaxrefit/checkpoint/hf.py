@@ -35,18 +35,28 @@ from jaxrefit.core.errors import InputError, MismatchError, check_flag, listed, 
 from jaxrefit.core.group import Group
 from jaxrefit.core.paths import Path, format_path
 from jaxrefit.core.progress import progress
-from jaxrefit.files.access import read_json, resolve
+from jaxrefit.files.access import resolve
 from jaxrefit.files.buckets import BucketPath, PathLike
 from jaxrefit.files.safetensors_io import TensorInfo, checked_info
 from jaxrefit.hf import directory as hf_directory
+from jaxrefit.hf.dequantized import DequantizingReader
+from jaxrefit.hf.quantized import quantization_config
 from jaxrefit.hf.scales import find_scales
 from jaxrefit.hf.ties import is_head, tied_heads
 
 
-def list_hf(directory: PathLike) -> dict[str, jax.ShapeDtypeStruct]:
-    """The name, shape and dtype of each tensor in a Hugging Face directory. It reads no data."""
-    with hf_directory.Reader(resolve(directory)) as files:
+def list_hf(directory: PathLike, *, dequantize: bool = False) -> dict[str, jax.ShapeDtypeStruct]:
+    """The name, shape and dtype of each tensor in a Hugging Face directory. It reads no data.
+
+    With ``dequantize``, each quantized weight is listed as the float32 that ``load_hf`` gives.
+    """
+    with _open(directory, dequantize) as files:
         return {name: jax.ShapeDtypeStruct(*info) for name, info in files.tensors.items()}
+
+
+def _open(directory: PathLike, dequantize: bool) -> hf_directory.Reader:
+    reader = DequantizingReader if check_flag("dequantize", dequantize) else hf_directory.Reader
+    return reader(resolve(directory))
 
 
 def load_hf(
@@ -57,6 +67,7 @@ def load_hf(
     cast: bool = False,
     tied: Mapping[str, str] | None = None,
     ignore: str | Sequence[str] = (),
+    dequantize: bool = False,
 ) -> PyTree:
     """Returns weights like ``target``, with the values of a Hugging Face directory.
 
@@ -75,6 +86,8 @@ def load_hf(
         tied: Maps a name that the files may leave out to the name that then serves for it, and
             the other way round. The default follows ``tie_word_embeddings`` in ``config.json``.
         ignore: Regular expressions, searched in the names of tensors that may go unused.
+        dequantize: Reads each weight of a quantized checkpoint as one float tensor, in its leaf's
+            dtype. The schemes are those of ``export.quantize_like``.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as directory:
@@ -83,13 +96,13 @@ def load_hf(
     {'norm.weight': Array([1., 1.], dtype=float32)}
     """
     cast = check_flag("cast", cast)
-    target = list_hf(directory) if target is None else target
+    target = list_hf(directory, dequantize=dequantize) if target is None else target
     flat = flatten(clone_modules(target))
     check_used(names, flat.paths)
     choices = [
         _choices(leaf, paths, names) for leaf, paths in zip(flat.leaves, flat.paths, strict=True)
     ]
-    with hf_directory.Reader(resolve(directory)) as files:
+    with _open(directory, dequantize) as files:
         wanted = {piece.name for leaf in choices for pieces in leaf for piece in pieces}
         ties = _stored_ties(files, wanted) if tied is None else check_ties(tied)
         plan = _Plan(files, ties, _patterns(ignore))
@@ -112,8 +125,7 @@ def _choices(leaf: Any, paths: Sequence[Path], names: Names) -> list[list[Piece]
 
 
 def _stored_ties(files: hf_directory.Reader, wanted: set[str]) -> dict[str, str]:
-    file = files.directory / hf_directory.CONFIG
-    config = read_json(file) if file.exists() else None
+    config = hf_directory.read_config(files.directory)
     return tied_heads(
         config, wanted, files.tensors, lambda a, b: same_bits(files.view(a), files.view(b))
     )
@@ -126,6 +138,7 @@ class _Plan:
         self, files: hf_directory.Reader, ties: Mapping[str, str], ignore: list[re.Pattern[str]]
     ) -> None:
         self.files, self.ignore = files, ignore
+        self.dequantized = files.quantized if isinstance(files, DequantizingReader) else {}
         self.twins = {**ties, **{kept: left_out for left_out, kept in ties.items()}}
         self.boxes: dict[str, set[Box]] = defaultdict(set)
         self.copies: set[tuple[str, str]] = set()  # A tensor that is read, and one tied to it.
@@ -155,7 +168,8 @@ class _Plan:
             shape, dtype = self.files.tensors[name]
             if piece.stops_short(shape):  # ignore= excuses unused slices, and never a wrong shape.
                 self.problems[name] = f"expected shape {extent([piece.in_tensor])}, found {shape}"
-            if dtype != leaf.dtype and not (cast and can_cast(dtype, leaf.dtype)):
+            may_cast = cast or name in self.dequantized
+            if dtype != leaf.dtype and not (may_cast and can_cast(dtype, leaf.dtype)):
                 advice = "; cast=True converts it" if can_cast(dtype, leaf.dtype) else ""
                 self.problems[name] = f"expected {leaf.dtype} for {label}, found {dtype}{advice}"
         return pieces
@@ -177,6 +191,7 @@ class _Plan:
                 + one_sided(self.absent, "in the target, but not in the files", unused)
                 + one_sided(unused, "in the files, but not in the target")
                 + listed([f"{name}: {problem}" for name, problem in self.problems.items()])
+                + self._advice()
             )
         for name, copy in sorted(self.copies):
             if name != copy and not same_bits(self.files.view(name), self.files.view(copy)):
@@ -184,6 +199,12 @@ class _Plan:
                     f"{self.files.directory}: {copy} is tied to {name}, but the two differ. "
                     "Untie them (tie_word_embeddings, or the target) to load both."
                 )
+
+    def _advice(self) -> str:
+        config = hf_directory.read_config(self.files.directory)
+        if self.dequantized or quantization_config(config) is None:
+            return ""
+        return "\nThe checkpoint is quantized. To load it into floats, pass dequantize=True."
 
     def _check_shape(self, name: str, boxes: list[Box], info: TensorInfo) -> None:
         shape = extent(boxes)

@@ -116,7 +116,8 @@ def write(
         others |= {file.name: file.read_bytes() for file in copies}
         copied = [file.parent for file in copies if file.name == CONFIG]
         beside = read_config(copied[0] if copied else directory) if config is None else config
-        check_against_config(beside, infos, str(directory))
+        if not copied:  # A copy of a model has that model's own names, shapes and dtypes.
+            check_against_config(beside, infos, str(directory))
 
         def checked(name: str) -> Any:
             tensor = tensors[name] if fetch is None else fetch(name)

@@ -5,9 +5,10 @@ import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 
+import jaxrefit as jr
 from jaxrefit.files import safetensors_io
-from jaxrefit.hf.dequantized import DequantizingReader
 
 BF16 = ml_dtypes.bfloat16
 E4M3 = ml_dtypes.float8_e4m3fn
@@ -37,6 +38,10 @@ KINDS = {
     "int4": (INT4, BF16),
     "int4-float16": (INT4, np.float16),
 }
+
+
+def large(*cases):
+    return [pytest.param(case, marks=pytest.mark.large) for case in cases]
 
 
 def random_tensors(kind, name, shape, rng):
@@ -96,8 +101,8 @@ def write_checkpoint(directory, kind, shapes=None):
 
 
 def dequantized(directory):
-    with DequantizingReader(directory) as files:
-        return {name: files.view(name).astype(np.float32) for name in files.tensors}
+    floats = jr.checkpoint.load_hf(directory, dequantize=True)
+    return {name: np.array(x, np.float32) for name, x in floats.items()}
 
 
 def decoded(directory, tensors, like):

@@ -10,7 +10,7 @@ import jaxrefit as jr
 from jaxrefit import export as ex
 from jaxrefit.checkpoint import HFTensor
 from tests.compiling import cheaply, quickly
-from tests.export.checkpoints import decoded, dequantized, write_checkpoint
+from tests.export.checkpoints import decoded, dequantized, large, write_checkpoint
 from tests.infra.zoo import (
     TOKENS,
     Moe,
@@ -20,14 +20,17 @@ from tests.infra.zoo import (
     logits_of,
     normal,
     relative_error,
+    spec_of,
     trained,
 )
-from tests.support import assert_same_bits, mesh
+from tests.support import assert_same_bits, mesh, sharding
 
 KERNEL, X = normal(70, 6), normal(3, 70, seed=1)
 
 
-@pytest.mark.parametrize("method", ["int8", "int4", "nf4", "fp8", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "method", ["int8", "mxfp8", "nvfp4", *large("int4", "nf4", "fp8", "mxfp4")]
+)
 def test_the_forward_pass_has_the_exported_weight_and_the_gradient_goes_straight_through(method):
     layer = jr.fake_quantize_layers(linear(KERNEL), method=method)
     assert_same_bits(arrays(layer), {"kernel": KERNEL})
@@ -42,6 +45,7 @@ def test_the_forward_pass_has_the_exported_weight_and_the_gradient_goes_straight
     np.testing.assert_allclose(gradients["kernel"][...], X.T @ np.ones((3, 6)), atol=1e-6)
 
 
+@pytest.mark.large
 @cheaply()
 def test_every_kind_of_layer_computes_as_its_quantized_form_on_a_mesh():
     options = {"method": "nvfp4", "block_size": 4, "quantization_pattern": "."}
@@ -134,7 +138,7 @@ def served_floats(directory, floats):
     return decoded(directory / "served", tensors, like=directory)
 
 
-@pytest.mark.parametrize("kind", ["fp8", "int4", "nvfp4"])
+@pytest.mark.parametrize("kind", ["fp8", *large("int4", "nvfp4")])
 def test_a_scanned_and_fused_kernel_follows_a_checkpoint(tmp_path, kind):
     def name(layer, part):
         return f"layers.{layer}.{part}_proj.weight"
@@ -189,15 +193,21 @@ def test_interleaved_experts_follow_gpt_oss_and_a_cut_within_a_block_is_refused(
 
 
 @cheaply()
-def test_the_export_leaves_out_the_scales_that_a_model_holds(tmp_path):
-    tensors = write_checkpoint(tmp_path, "fp8", {"attn.q_proj.weight": (16, 16)})
+def test_held_scales_are_sharded_do_not_train_and_stay_out_of_the_export(tmp_path):
+    tensors = write_checkpoint(tmp_path, "fp8", {"attn.q_proj.weight": (32, 16)})
     floats = dequantized(tmp_path)
     layers = {name.split(".")[1]: linear(x.T) for name, x in floats.items()}
+    layers["q_proj"] = jax.device_put(layers["q_proj"], sharding((2,), None, "x"))
     model = jr.fake_quantize_layers(
         nnx.Dict(attn=nnx.Dict(layers)),
         like=tmp_path,
         names=lambda path: HFTensor(path.replace("kernel", "weight"), transpose=True),
     )
+    layer = model.attn.q_proj
+    assert spec_of(layer.kernel_rounding.held_block_scales[...]) == ("x", None)
+    with jax.set_mesh(mesh((2,))):
+        gradients = quickly(nnx.grad(lambda layer: layer.kernel[...].sum()), layer)
+    assert_same_bits(jax.tree.leaves(gradients), [np.ones((16, 32), np.float32)])
     to_hf = ex.chain(ex.transpose("*.kernel"), ex.rename({"*.kernel": "*.weight"}))
     found = ex.chain(to_hf, ex.quantize_like(tmp_path), ex.conform(tensors))(model)
     assert_same_bits(found, tensors)

@@ -7,6 +7,7 @@ from obstore.store import MemoryStore
 import jaxrefit as jr
 from jaxrefit import export as ex
 from jaxrefit.hf.directory import Reader
+from jaxrefit.sync.runner import Runner
 from tests.export.checkpoints import (
     BF16,
     FP8,
@@ -15,6 +16,7 @@ from tests.export.checkpoints import (
     compressed_tensors,
     decoded,
     dequantized,
+    large,
     write_checkpoint,
     write_files,
 )
@@ -52,7 +54,7 @@ def test_unmoved_weights_keep_their_bits_and_others_get_scales_that_fit(tmp_path
             assert (np.frexp(np.float32(found[f"{Q}_scale_inv"]))[0] == 0.5).all()
 
 
-@pytest.mark.parametrize("kind", ["fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4", *large("fp8", "nvfp4", "mxfp4")])
 def test_a_sharded_trainer_publishes_the_checkpoints_own_tensors(tmp_path, kind):
     tensors = write_checkpoint(tmp_path, kind)
     axis_type = AxisType.Auto if kind == "fp8" else AxisType.Explicit
@@ -66,6 +68,33 @@ def test_a_sharded_trainer_publishes_the_checkpoints_own_tensors(tmp_path, kind)
     if kind == "mxfp4":  # Its files have the inputs on another axis.
         shapes = ex.quantize_like(tmp_path)(abstract(floats, sharding((2,), None, "x")))
         assert spec_of(shapes["mlp.experts.down_proj_blocks"]) == (None, None, "x", None)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4"])
+def test_a_publish_holds_one_batch_beside_its_baseline(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("JAXREFIT_KERNELS", "accelerator")  # The CPU's loops take 256 MiB at once.
+    write_checkpoint(tmp_path, kind, {f"{n}.mlp.proj.weight": (512, 1024) for n in range(32)})
+    floats = jax.device_put(dequantized(tmp_path))
+    held = []
+
+    def live_bytes():
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    def run(*arguments, real=Runner.run):
+        values = real(*arguments)
+        held.append((live_bytes() - before, sum(value.array.nbytes for value in values)))
+        return values
+
+    monkeypatch.setattr(Runner, "run", run)
+    before = live_bytes()
+    publisher = jr.Publisher(MemoryStore(), export=ex.quantize_like(tmp_path), baseline="device")
+    publisher.publish(floats)
+    report = publisher.publish(floats)
+    peak, batch = np.max(held, axis=0)
+    peak -= report.dense_bytes  # The baseline.
+    print(f"{kind}: at most {peak:,} bytes, for batches of {batch:,} of {report.dense_bytes:,}")
+    assert peak <= 1.25 * batch < report.dense_bytes / 4
 
 
 def test_a_global_scale_holds_while_weights_fit_and_then_moves_with_its_siblings(tmp_path):
@@ -149,6 +178,21 @@ def test_no_directory_is_written_that_contradicts_its_config(tmp_path):
     with pytest.raises(jr.MismatchError, match="scale_fmt ue8m0"):  # The config that lies there.
         jr.checkpoint.save_hf(base, tensors, overwrite=True)
     jr.checkpoint.save_hf(out, tensors, config={"quantization_config": sound})
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_load_hf_dequantizes_parts_of_tensors_onto_a_mesh_in_the_leafs_dtype(tmp_path, kind):
+    write_checkpoint(tmp_path, kind)
+    floats = dequantized(tmp_path)
+    name = max(floats, key=lambda name: floats[name].size)
+    expected = floats[name][..., 1::2].mT.astype(BF16)
+    target = abstract({"w": expected}, sharding((2,), None, "x"))
+    names = {"w": jr.checkpoint.HFTensor(name, transpose=True, tensor_index=np.s_[..., 1::2])}
+    found = jr.checkpoint.load_hf(tmp_path, target, names=names, ignore="", dequantize=True)
+    assert_same_bits(found, {"w": expected})
+    assert found["w"].sharding == target["w"].sharding
+    with pytest.raises(jr.MismatchError, match="dequantize=True"):
+        jr.checkpoint.load_hf(tmp_path, target, names=names, ignore="", cast=True)
 
 
 def test_fp8_blocks_leaves_what_fp8_checkpoints_keep_in_floats():

@@ -78,6 +78,7 @@ def test_a_format_has_its_own_block_size_unless_one_is_given(method, block):
 def test_mxfp4_rounds_ties_to_even_and_clips_as_the_specification_says():
     values = np.float32([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7.9, -0.1, -7])
     model = jr.quantize_linear_layers(linear(values[:, None] / 8), method="mxfp4")
+    assert model.kernel.mxfp4_codes[:, 0].tolist() == [0x20, 0x42, 0x64, 0x76, 0xF8]
     assert model.kernel.block10_scales[...].tolist() == [[127 - 3]]
     assert_same_bits(model.kernel[:, 0] * 8, np.float32([0, 1, 1, 2, 2, 4, 4, 6, -0.0, -6]))
 

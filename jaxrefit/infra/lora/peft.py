@@ -1,12 +1,10 @@
 """Saves and loads the adapter directories of Hugging Face's PEFT."""
 
 import collections
-import dataclasses
-import difflib
 import math
 import os
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,13 +23,9 @@ from jaxrefit.files.buckets import Location
 from jaxrefit.infra.forward import attach
 from jaxrefit.infra.layers import (
     Layer,
-    check_unwrapped,
-    has_several_weights,
-    known_weights,
-    weight_names,
 )
 from jaxrefit.infra.lora import qwix
-from jaxrefit.infra.lora.adapter import Adapter, Seed, Settings, check_dtype
+from jaxrefit.infra.lora.adapter import Seed, Settings, check_dtype
 from jaxrefit.infra.lora.apply import adapted_layers
 from jaxrefit.infra.lora.peft_format import (
     BASE,
@@ -46,12 +40,10 @@ from jaxrefit.infra.lora.peft_format import (
     check_name,
     config_text,
     from_adapter,
-    from_tensors,
-    join_matrices,
     join_outputs,
+    names_of,
     numbered,
-    renamed,
-    to_factors,
+    packed_with,
     to_tensors,
 )
 from jaxrefit.infra.lora.peft_fused import (
@@ -61,14 +53,12 @@ from jaxrefit.infra.lora.peft_fused import (
     joined_columns,
     nesting_order,
 )
+from jaxrefit.infra.lora.peft_loading import Loader, Packing
 from jaxrefit.infra.lora.peft_whole import (
-    Parameter,
-    changed_base,
     load_whole_modules,
-    parameters_of,
     whole_modules,
 )
-from jaxrefit.infra.surgery import M, Pattern, Site, operate
+from jaxrefit.infra.surgery import M, Pattern, operate
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -190,8 +180,8 @@ def load_peft_adapter(
         interleaved = is_gpt_oss(model, config.base_names)
     elif interleaved is None:
         interleaved = metadata.get(_INTERLEAVED) == "true"
-    packing = _Packing(interleaved, as_transformers=version != _VERSION_1)
-    loader = _Loader(config, modules, rename, tied_head, dtype, Seed.drawn_from(rngs), packing)
+    packing = Packing(interleaved, as_transformers=version != _VERSION_1)
+    loader = Loader(config, modules, rename, tied_head, dtype, Seed.drawn_from(rngs), packing)
     with operate(model, copy=copy) as result:
         load_whole_modules(result, whole, config, rename, tied_head)
         with operate(result) as plain:
@@ -213,23 +203,9 @@ def _check_options(rename: object, tied_head: object, interleaved: object) -> No
         raise InputError(f"tied_head: expected a name, False or None, found {tied_head!r}.")
 
 
-def _names(site: Site, attribute: str, rename: Rename | None) -> list[str | Cut]:
-    """PEFT's name for a weight, from each of its paths, with ``*`` still in it."""
-    own = (attribute,) if has_several_weights(site.module) else ()
-    return [renamed(".".join((*path, *own)), rename) for path in site.paths]
-
-
 def _is_parameter(name: str, layer: Layer) -> bool:
     """Whether PEFT adapts this through ``target_parameters``, and not as a module."""
     return "b" in layer.roles or name.endswith(".weight")
-
-
-def _packed_with(layer: Layer, name: str, rename: Rename | None) -> list[Layer]:
-    """The expert weights of a layer that PyTorch joins, as gate and up are in ``gate_up_proj``."""
-    site = layer.site
-    others = weight_names(site.module) if "b" in layer.roles else []
-    joined = [Layer.at(site, x) for x in others if name in _names(site, x, rename)]
-    return joined or [layer]
 
 
 def _contents(
@@ -283,7 +259,7 @@ def _named_adapters(
     for layer, own in adapted:
         if (id(layer.module), layer.attribute) not in on_host:
             continue  # It went out with another weight of its layer.
-        name = _names(layer.site, layer.attribute, rename)[0]
+        name = names_of(layer.site, layer.attribute, rename)[0]
         if isinstance(name, Cut):
             known = own.peft_widths if len(own.peft_widths) == len(name.names) else ()
             if known.count(None) > 1 and name.widths is None:
@@ -303,7 +279,7 @@ def _named_adapters(
                 f"{layer.name}: its axes are {layer.roles!r}, so PEFT needs the name of a module's "
                 f"parameter, such as 'mlp.experts.down_proj', found {name!r}. Give it with rename=."
             )
-        joined = _packed_with(layer, name, rename)
+        joined = packed_with(layer, name, rename)
         stacks = [on_host.pop((id(x.module), x.attribute), None) for x in joined]
         for n in range(math.prod(layer.stack)):
             parts = [stack[n] if stack else None for stack in stacks]
@@ -325,178 +301,6 @@ def _has_head(layer: Layer, settings: Settings, tied_head: str | bool | None) ->
             "Fold the adapters, or leave the embedding out."
         )
     return True
-
-
-class _Packing(NamedTuple):
-    """How a file holds packed experts.
-
-    Attributes:
-        interleaved: Whether weights that share a parameter take turns in its outputs.
-        as_transformers: Whether a module's parameters are nested in the order of transformers.
-            In version 1 they are in the order of the model's own weights.
-    """
-
-    interleaved: bool
-    as_transformers: bool
-
-
-class _Loader:
-    """Finds the layer for each adapter of a file. ``_modules`` holds those that have none yet."""
-
-    def __init__(
-        self,
-        config: PeftConfig,
-        modules: dict[str, Tensors],
-        rename: Rename | None,
-        tied_head: str | bool | None,
-        dtype: np.dtype,
-        seed: Seed,
-        packing: _Packing,
-    ) -> None:
-        self._packing = packing
-        self._config, self._modules, self._rename = config, modules, rename
-        self._tied_head, self._dtype, self._seed = tied_head, dtype, seed
-        self._packed: dict[str, LowRank] = {}  # Several of our weights may share one of these.
-
-    def load(self, model: nnx.Module, more: Sequence[Layer] = ()) -> list[tuple[Layer, Adapter]]:
-        """``more`` are weights of ``model`` to consider beside those of a registered type."""
-        weights = [*known_weights(model), *((x.site, x.attribute) for x in more)]
-        unique = {(id(site.module), attribute): (site, attribute) for site, attribute in weights}
-        loaded, known = [], []
-        in_order = list(unique.values())
-        if self._packing.as_transformers:  # Parameters of one shape are told apart by this alone.
-            in_order.sort(key=self._nesting_order)
-        for site, attribute in in_order:
-            for name in _names(site, attribute, self._rename):
-                first = [numbered(x, 0) for x in ([name] if isinstance(name, str) else name.names)]
-                known += first
-                if any(map(self._has, first)):
-                    layer = Layer.at(site, attribute)
-                    loaded.append((layer, self._adapter(layer, name)))
-                    break
-        if self._modules:
-            name = min(self._modules)
-            raise MismatchError(
-                f"No layer takes the adapter of {name}, one of {len(self._modules)} left. "
-                f"The nearest names are {difflib.get_close_matches(name, known, 3, 0)}. Map the "
-                "model's paths with rename=. A tied head can only share its embedding's adapter."
-            )
-        check_unwrapped(model, [layer.site for layer, _ in loaded])
-        return loaded
-
-    def _nesting_order(self, weight: tuple[Site, str]) -> int:
-        site, attribute = weight
-        name = _names(site, attribute, self._rename)[0]
-        return nesting_order(name) if isinstance(name, str) else 0
-
-    def _has(self, name: str) -> bool:
-        return name in self._packed or bool(self._keys(name))
-
-    def _keys(self, name: str) -> list[str]:
-        """Where the file may hold an adapter. That of a parameter is under its module's name."""
-        if not (self._config.targets_parameter(name) or name.endswith(".weight")):
-            return [name] if name in self._modules else []
-        wrappers = (name.rpartition(".")[0] + ".base_layer" * depth for depth in range(8, -1, -1))
-        return [key for key in wrappers if key in self._modules]
-
-    def _adapter(self, layer: Layer, name: str | Cut) -> Adapter:
-        widths = self._widths(name) if isinstance(name, Cut) and "b" not in layer.roles else []
-        table = self._modules.get(name) if layer.is_embedding and isinstance(name, str) else None
-        stack = [self._one_layer(layer, name, n) for n in range(math.prod(layer.stack))]
-        found = [one for one in stack if one is not None]
-        if len(found) < len(stack) or len({one.settings for one in found}) > 1:
-            raise MismatchError(
-                f"{layer.site.name}: expected an adapter of one rank and alpha for each of its "
-                f"{len(stack)} stacked layers, under a name from rename= with * for the number."
-            )
-        settings = found[0].settings
-        if table is not None and self._tied_head is not False:
-            settings = dataclasses.replace(
-                settings, lookup_only=not self._take_head(layer, table, settings)
-            )
-        adapter = Adapter(layer, settings, to_factors(layer, found, self._dtype), self._seed)
-        if widths and any(width and width * len(widths) != layer.size("o") for width in widths):
-            adapter.peft_widths = tuple(widths)
-        adapter.eval()
-        return adapter
-
-    def _widths(self, cut: Cut, n: int = 0) -> list[int | None]:
-        """The outputs of each module's adapter in the file, or None where it has none."""
-        widths = []
-        for name in cut.names:
-            factor = self._modules.get(numbered(name, n), {}).get(LINEAR[1])
-            widths.append(len(factor) if factor is not None and factor.ndim == 2 else None)
-        return widths
-
-    def _one_layer(self, layer: Layer, name: str | Cut, n: int) -> LowRank | None:
-        if isinstance(name, Cut):
-            if not any(self._has(numbered(part, n)) for part in name.names):
-                return None
-            columns = cut_columns(layer, name, self._widths(name, n))
-            parts = [
-                self._take(numbered(part, n), layer, n, 1, own)
-                for part, own in zip(name.names, columns, strict=True)
-            ]
-            return join_matrices(parts) if "b" in layer.roles else join_outputs(parts, columns)
-        joined = _packed_with(layer, name, self._rename)
-        key = numbered(name, n)
-        outputs = sum(x.size("o") for x in joined)
-        whole = self._packed.get(key) if "*" in name or not n else None
-        whole = whole or self._take(key, layer, n, layer.size("b"), slice(0, outputs))
-        if whole is None or len(joined) == 1:
-            return whole
-        self._packed[key] = whole
-        columns = joined_columns(joined, self._packing.interleaved)
-        return whole.outputs(columns[[x.attribute for x in joined].index(layer.attribute)])
-
-    def _take(self, name: str, layer: Layer, n: int, matrices: int, rows: slice) -> LowRank | None:
-        """Removes a module's adapter from the file's. ``rows`` are the outputs that it has."""
-        keys, shape = self._keys(name), (rows.stop - rows.start, layer.size("i"))
-        if not keys:
-            return None
-
-        def fits(key: str) -> bool:  # The file does not say which parameter a wrapper is for.
-            a, b = (self._modules[key].get(suffix, np.zeros(0)).shape for suffix in LINEAR)
-            return (*b[:1], *a[1:]) == shape
-
-        key = next(filter(fits, keys), keys[0])
-        if (
-            matrices > 1
-            and self._config.may_swap_experts
-            and (shape[0] == shape[1] or not fits(key))
-        ):
-            raise MismatchError(
-                f"{name}: PEFT before 0.19 may have stored this adapter with its inputs and "
-                "outputs swapped. Merge it in that release, and load the merged weights."
-            )
-        tensors = self._modules.pop(key)
-        settings = self._config.settings(name if self._config.targets_parameter(name) else key)
-        adapter = from_tensors(key, tensors, settings, layer, matrices, shape[0])
-        _check_base(key, tensors, layer, n, slice(None) if layer.is_embedding else rows)
-        return adapter
-
-    def _take_head(self, layer: Layer, embedding: Tensors, settings: Settings) -> bool:
-        """Removes the head's adapter from the file's, if it is the embedding's, transposed."""
-        name = self._tied_head
-        if not isinstance(name, str) or name not in self._modules:
-            return False
-        head, twin = self._modules[name], as_head(embedding)
-        if self._config.settings(name) != settings or head.keys() - set(BASE) != twin.keys():
-            return False
-        if not all(np.array_equal(head[key], twin[key]) for key in twin):
-            return False
-        _check_base(name, self._modules.pop(name), layer, 0, slice(None))
-        return True
-
-
-def _check_base(name: str, tensors: Tensors, layer: Layer, n: int, rows: slice) -> None:
-    """PEFT would load a stored copy of a base weight over the model's own."""
-    for suffix in set(BASE) & set(tensors):
-        ours: Parameter | None = Parameter.of_layer(layer)
-        if suffix == BASE[1]:
-            ours = parameters_of(layer.site, stacked=False).get("bias")
-        if ours is None or not ours.holds(tensors[suffix], n, rows):
-            raise changed_base(f"{name}.{suffix}", layer.site)
 
 
 def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors], dict[str, str]]:

@@ -15,7 +15,7 @@ from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError, MismatchError, StoreError, check_count, check_flag
 from jaxrefit.files.access import parse_object, read_limited
 from jaxrefit.files.buckets import Location
-from jaxrefit.infra.layers import Layer
+from jaxrefit.infra.layers import Layer, has_several_weights, weight_names
 from jaxrefit.infra.lora import algebra
 from jaxrefit.infra.lora.adapter import (
     Adapter,
@@ -200,6 +200,20 @@ def renamed(path: str, rename: Rename | None) -> str | Cut:
         return Cut(tuple(name), None)
     widths = [check_count(f"rename: the width of {key}", name[key], 1) for key in name]
     return Cut(tuple(name), tuple(widths))
+
+
+def names_of(site: Site, attribute: str, rename: Rename | None) -> list[str | Cut]:
+    """PEFT's name for a weight, from each of its paths, with ``*`` still in it."""
+    own = (attribute,) if has_several_weights(site.module) else ()
+    return [renamed(".".join((*path, *own)), rename) for path in site.paths]
+
+
+def packed_with(layer: Layer, name: str, rename: Rename | None) -> list[Layer]:
+    """The expert weights of a layer that PyTorch joins, as gate and up are in ``gate_up_proj``."""
+    site = layer.site
+    others = weight_names(site.module) if "b" in layer.roles else []
+    joined = [Layer.at(site, x) for x in others if name in names_of(site, x, rename)]
+    return joined or [layer]
 
 
 def numbered(name: str, n: int) -> str:
