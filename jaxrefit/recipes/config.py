@@ -17,6 +17,7 @@ from .hub import model_directory
 
 BUILT_IN_REWARDS = ("exact", "numeric", "math")
 _PROJECTIONS = "_proj$"  # Attention, MLPs and experts, but neither a router nor the head.
+_BLOCK_SIZES = {"mxfp4": 32, "mxfp8": 32, "nvfp4": 16}  # As their specifications have them.
 _MOST_SIMULATED_DEVICES = 1024  # Each has threads of its own.
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -228,9 +229,18 @@ class Lora(Section):
 
 
 class Quantize(Section):
-    method: Annotated[Literal["int8", "int4", "nf4", "fp8"], AnyCase]
+    method: Annotated[Literal["int8", "int4", "nf4", "fp8", "mxfp4", "mxfp8", "nvfp4"], AnyCase]
     block_size: Count = 64
     pattern: Pattern = _PROJECTIONS
+    fake: bool = False
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _own_block_size(cls, keys: Any) -> Any:
+        method = str(_choice(keys.get("method"))) if isinstance(keys, dict) else None
+        if method in _BLOCK_SIZES and keys.get("block_size") is None:
+            return keys | {"block_size": _BLOCK_SIZES[method]}
+        return keys
 
 
 class Checkpoint(Section):
@@ -325,6 +335,11 @@ class RunConfig(Section):
             raise ValueError(
                 "evaluation.file: it needs task.file, whose columns and reward it shares. "
                 "For a built-in task, set evaluation.prompts instead."
+            )
+        if self.quantize is not None and self.quantize.fake and self.sends_adapters:
+            raise ValueError(
+                "quantize.fake: adapters that are sent alone already train on the quantized base. "
+                "Remove it, or set lora.send: folded."
             )
         trainer, rollout = self.trainer, self.rollout
         if trainer.platform == rollout.platform != "cpu" and trainer.env == rollout.env:

@@ -50,7 +50,10 @@ def make_mesh(role: str, process: Process) -> Mesh:
 def trainer_base(config: RunConfig, mesh: Mesh) -> Decoder:
     """The float32 model that training starts from, before it gets adapters."""
     if not config.sends_adapters:
-        return _initial(config, mesh, jnp.float32)
+        model = _initial(config, mesh, jnp.float32)
+        if config.quantize is not None and config.quantize.fake:
+            return jr.fake_quantize_layers(model, **_quantization(config))
+        return model
     # Rounded and quantized as the rollout's is, so that the adapters learn on the served base.
     return _quantized(_cast(_initial(config, mesh, config.refit.dtype), jnp.float32), config)
 

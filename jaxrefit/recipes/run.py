@@ -180,6 +180,7 @@ def _served_form(config: RunConfig) -> str:
     form = f"served in {config.refit.dtype}"
     if config.quantize is not None:
         form += f" and {config.quantize.method}"
+        form += " (fake-quantized in training)" if config.quantize.fake else ""
     if config.lora is not None:
         form += f", with adapters of rank {config.lora.rank}"
         form += "" if config.sends_adapters else " folded in"

@@ -116,7 +116,7 @@ def test_values_as_people_type_them(tmp_path, monkeypatch):
         (BASE + "lora: {rank: 0}", "lora.rank: expected a number greater than or equal to 1"),
         (BASE + "lora: {rank: 2, pattern: '*_proj'}", "lora.pattern: expected a regular expr"),
         (BASE + "lora: {rank: 2, send: merged}", "expected 'adapters' or 'folded', found 'merged'"),
-        (BASE + "quantize: {method: int3}", "expected 'int8', 'int4', 'nf4' or 'fp8', found"),
+        (BASE + "quantize: {method: int3}", "expected 'int8', 'int4', 'nf4', 'fp8', 'mxfp4',"),
         (BASE + "quantize: int8", "quantize: expected a mapping with keys from method, "),
         (BASE + "checkpoint: {every: 5}", "checkpoint.directory: this key is required"),
         (BASE + "checkpoint:\n", ":6: checkpoint: expected a mapping with keys from directory"),

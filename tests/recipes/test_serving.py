@@ -59,6 +59,25 @@ def test_folded_adapters_feed_a_quantized_rollout(optimized, run_here):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2, "send": "folded"}}])
+def test_a_fake_quantized_trainer_computes_with_the_rollouts_weights(optimized, run_here, lora):
+    model = {"random": ONE_LAYER | {"num_local_experts": 4, "num_experts_per_tok": 2}}
+    run = run_here(
+        **SMALLEST | {"model": model},
+        steps=2,
+        training={"learning_rate": 0.05},
+        **lora,
+        quantize={"method": "nvfp4", "fake": True},
+        refit={"dtype": "float32"},
+    )
+    assert [row[-1] for row in run.rows] == ["agrees"] * 3
+    assert len({row[-2] for row in run.rows}) == 3
+    trained, served = (side.model.layers[0].mlp.down_proj for side in (run.trainer, run.rollout))
+    np.testing.assert_array_equal(trained.kernel[...], served.kernel[...])
+    assert "kernel.nvfp4_codes" in leaves(served) and "kernel" in leaves(trained)
+
+
+@pytest.mark.large
 def test_adapters_on_a_quantized_mixture_of_experts(run_here):
     model = {"random": ONE_LAYER | {"num_local_experts": 4, "num_experts_per_tok": 2}}
     lora, quantize = {"rank": 2, "pattern": "down_proj"}, {"method": "nf4", "pattern": "down_proj"}
