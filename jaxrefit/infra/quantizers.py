@@ -31,6 +31,9 @@ Rule = Literal["largest", "nonzero", "signed", "power", "ocp", "nvfp4"]
 
 _E4M3 = DTYPES["float8_e4m3fn"]
 _SMALLEST_E4M3 = 2.0**-9
+# Weights that start as bfloat16 would often lie exactly between two levels of a scale with few
+# bits, and their codes would flip from step to step. This factor of the global scale prevents that.
+_OFF_GRID = math.sqrt(2)
 # A held scale is given up once its block uses less than this share of the levels' range.
 _LEAST_USE = 0.45
 # Dequantizing to bfloat16 moves a weight by less than this share, even if it rounds twice.
@@ -109,15 +112,17 @@ class Quantizer:
     def global_scale(self, weight: jax.Array, held: Scales | None = None) -> jax.Array:
         """NVFP4's scale for each matrix. Moving it changes every block's scale, so it rarely moves.
 
-        A fresh one is a power of two. A held one is halved until the largest weight fits. Either
-        way a move shifts only the exponents of the blocks' scales, and leaves the codes alone.
+        A fresh one is a power of two times a constant. A held one is halved until the largest
+        weight fits. Either way a move shifts only the exponents of the blocks' scales, and leaves
+        the codes alone.
         """
         magnitudes = abs(as_float32(weight))
         finite = jnp.where(jnp.isfinite(magnitudes), magnitudes, 0)
         largest = finite.max(self.matrix_axes, keepdims=True)
         if held is None:
-            needed = largest / (LARGEST["e4m3"] * LARGEST["e2m1"])
-            return elements.inverse(elements.power_above(jnp.maximum(needed, 2.0**-100)))
+            needed = largest * (_OFF_GRID / (LARGEST["e4m3"] * LARGEST["e2m1"]))
+            power = elements.power_above(jnp.maximum(needed, 2.0**-100))
+            return _OFF_GRID * elements.inverse(power)
         excess = largest * held.matrices / (LARGEST["e4m3"] * REACH["e2m1"][1])
         return held.matrices * elements.inverse(elements.power_above(jnp.maximum(excess, 1)))
 
@@ -205,7 +210,8 @@ class Quantizer:
 
 
 def _combined(scales: jax.Array, global_scale: jax.Array | None) -> jax.Array:
-    return scales if global_scale is None else scales / global_scale
+    # XLA turns this division into a product for some shapes, so it is written as one for all.
+    return scales if global_scale is None else scales * (1 / global_scale)
 
 
 class Method(NamedTuple):

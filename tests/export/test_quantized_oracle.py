@@ -62,10 +62,9 @@ def test_torchao_gives_the_same_nvfp4_codes_scales_and_values():
     assert 0.5 < global_scale * abs(WEIGHT).max() / (6 * 448) <= 1
     theirs = NVFP4Tensor.to_nvfp4(to_torch(WEIGHT), per_tensor_scale=torch.tensor(1 / global_scale))
     assert_same_bits(kernel.block16_scales[...].T, theirs.scale.view(torch.uint8).numpy())
-    # torchao multiplies by a reciprocal, and so settles a few exact ties the other way.
-    assert (theirs.qdata.view(torch.uint8).numpy() != kernel.stored[...].T).mean() < 0.01
-    theirs.qdata.view(torch.uint8).copy_(to_torch(kernel.stored[...].T))
-    assert_same_bits(kernel[...].T, theirs.dequantize(torch.float32).numpy())
+    assert_same_bits(kernel.stored[...].T, theirs.qdata.view(torch.uint8).numpy())
+    # torchao multiplies by the global scale's reciprocal, which may round the last bit otherwise.
+    np.testing.assert_allclose(kernel[...].T, theirs.dequantize(torch.float32).numpy(), rtol=3e-7)
 
 
 def their_codec(kind):

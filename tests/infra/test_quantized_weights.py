@@ -22,7 +22,8 @@ def decode_by_the_docs(kernel, method, rows, block):
     if method.startswith("mx"):
         scales = scales.view(ml_dtypes.float8_e8m0fnu)
     if method == "nvfp4":
-        scales = scales.view(ml_dtypes.float8_e4m3fn) / np.asarray(kernel.nvfp4_global_scale[...])
+        inverse = 1 / np.asarray(kernel.nvfp4_global_scale[...])
+        scales = scales.view(ml_dtypes.float8_e4m3fn) * inverse
     scales = scales.astype(np.float32)
     result = np.zeros((rows, codes.shape[1]), np.float32)
     for i, j in np.ndindex(result.shape):
@@ -83,13 +84,21 @@ def test_mxfp4_rounds_ties_to_even_and_clips_as_the_specification_says():
     assert_same_bits(model.kernel[:, 0] * 8, np.float32([0, 1, 1, 2, 2, 4, 4, 6, -0.0, -6]))
 
 
+def test_nvfp4s_codes_rarely_flip_when_weights_leave_the_grid_of_bfloat16():
+    start = normal(256, 64).astype(ml_dtypes.bfloat16).astype(np.float32)
+    step = 1e-6 * normal(256, 64, seed=1)
+    up, down = (jr.quantize_linear_layers(linear(start + x), method="nvfp4") for x in (step, -step))
+    assert (up.kernel.nvfp4_codes[...] != down.kernel.nvfp4_codes[...]).sum() <= 2
+
+
 def test_nvfp4s_global_scale_holds_still_when_the_largest_weight_moves():
     kernel = normal(32, 4)
     found = []
     for largest in (6.0, 7.0, 12.0):
         kernel[0, 0] = largest
         found.append(jr.quantize_linear_layers(linear(kernel), method="nvfp4").kernel)
-    assert [x.nvfp4_global_scale[...].item() for x in found] == [256, 256, 128]
+    scales = [x.nvfp4_global_scale[...].item() for x in found]
+    assert scales == [n * float(np.float32(2**0.5)) for n in (256, 256, 128)]
     assert_same_bits(
         found[2][16:], found[0][16:]
     )  # Even that move changes no other block's values.
