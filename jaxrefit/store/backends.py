@@ -388,6 +388,10 @@ class _Patience:
         self.lost: float | None = None
         self._thread = threading.local()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A store may be copied or pickled, and the copy has lost no time."""
+        return type(self), ()
+
     @contextlib.contextmanager
     def deadline(self, seconds: float) -> Iterator[float]:
         """When to give up, by ``time.monotonic``. A block inside another shares its deadline."""

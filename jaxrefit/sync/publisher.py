@@ -216,7 +216,7 @@ class Publisher:
         """
         self._wait_for_upload()
         self._group.begin()
-        with self._group.reporting():
+        with self._group.reporting(), self._chain.store.one_call():
             self._check_ready()
             return self._attach_anchor(is_asked_for=True)
 
@@ -374,7 +374,7 @@ class Publisher:
         """The stages that write to the store. ``publish_async`` runs them in the background."""
         clock = draft.clock
         manifest = None
-        with self._group.reporting():
+        with self._group.reporting(), self._chain.store.one_call():
             if draft.delta is not None:
                 with draft.delta:
                     # 4. Upload the delta, and commit it.

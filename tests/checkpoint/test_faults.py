@@ -47,7 +47,7 @@ def test_the_golden_checkpoint_opens():
     assert alias == 0.5 and alias.weak_type
 
 
-@pytest.mark.parametrize("name", ["checkpoint-1-indexed"])
+@pytest.mark.parametrize("name", ["checkpoint-1-indexed", "checkpoint-1-batched"])
 def test_a_golden_checkpoint_that_names_its_data_opens(name):
     assert_same_state(jr.load_checkpoint(GOLDEN.with_name(name)), golden_state())
 
