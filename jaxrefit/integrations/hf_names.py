@@ -1,7 +1,7 @@
 """Renames a framework's weights to Hugging Face tensors, by a table with a row for each leaf."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -45,10 +45,10 @@ def by_name(weights: Any) -> dict[str, Any]:
     return traverse_util.flatten_dict(ex.rename({"*": "*"})(weights), sep=".")
 
 
-def to_tensors(leaves: Mapping[str, Any], table: Table, model: str) -> dict[str, Any]:
-    """Nested dicts of the tensors. ``model`` says which model the table describes, for errors."""
-    problems = [f"{name}: has no Hugging Face name" for name in leaves if name not in table]
-    problems += [f"{name}: is not in the given weights" for name in table if name not in leaves]
+def check_leaves(leaves: Collection[str], expected: Collection[str], model: str) -> None:
+    """Refuses weights that have other leaves than ``model`` should."""
+    problems = [f"{name}: has no Hugging Face name" for name in leaves if name not in expected]
+    problems += [f"{name}: is not in the given weights" for name in expected if name not in leaves]
     if problems:
         shown = problems[:_PROBLEMS_SHOWN]
         if len(problems) > len(shown):
@@ -59,6 +59,11 @@ def to_tensors(leaves: Mapping[str, Any], table: Table, model: str) -> dict[str,
             + "\nPass all the weights of the model that to_hf was given. To leave out a leaf that "
             "the server does not use, put export.rename({name: None}) before to_hf."
         )
+
+
+def to_tensors(leaves: Mapping[str, Any], table: Table, model: str) -> dict[str, Any]:
+    """Nested dicts of the tensors. ``model`` says which model the table describes, for errors."""
+    check_leaves(leaves, table, model)
     tensors = {}
     for name, row in table.items():
         leaf = leaves[name]

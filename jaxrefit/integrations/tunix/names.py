@@ -1,5 +1,6 @@
 """The Hugging Face names of the weights of Tunix's models."""
 
+import functools
 import math
 from collections.abc import Callable
 from numbers import Real
@@ -13,8 +14,10 @@ import jaxrefit as jr
 from jaxrefit import export as ex
 from jaxrefit.integrations.frameworks import require
 from jaxrefit.integrations.hf_names import Row, Table, by_name, nested_under, to_tensors
+from jaxrefit.integrations.tunix.manifests import Manifest
 
-_FAMILIES = ("llama3", "qwen2", "qwen3", "gemma3")
+_FAMILIES = ("llama3", "qwen2", "qwen3", "qwen3p5", "gemma3", "gemma4")
+_WITH_VARIANTS = ("qwen3p5", "gemma3", "gemma4")
 _MLP = {
     f"mlp.{name}.kernel": Row(f"mlp.{name}.weight", "io")
     for name in ("gate_proj", "up_proj", "down_proj")
@@ -33,35 +36,47 @@ def to_hf(
 ) -> Callable[[Any], Any]:
     """Returns the transform from a Tunix model's weights to its Hugging Face tensors.
 
-    It knows Llama 3, Qwen2, Qwen3, Qwen3-MoE and Gemma 3. A tied head is left out, as it is in a
-    Hugging Face checkpoint.
+    It knows Llama 3, Qwen2, Qwen3, Qwen3-MoE, Qwen3.5, Gemma 3 and Gemma 4. A tied head is left
+    out, as it is in a Hugging Face checkpoint.
 
     Args:
         model: The model or its ``ModelConfig``. Only the config is kept.
         lora_alpha: The ``alpha`` of Qwix's LoRA provider, which the weights do not record. With
             it, the adapters are added into the weights that they adapt.
-        hf_variant: For Gemma 3, the ``HfVariant`` that decides the prefixes. By default they are
-            those of ``Gemma3ForCausalLM``, or with a vision tower ``language_model.model``.
+        hf_variant: For Gemma and Qwen3.5, the ``HfVariant`` that decides the prefixes. By default
+            Gemma 4 and Qwen3.5 keep those of the checkpoint that they were loaded from. Otherwise
+            they are a causal language model's, unless the model has a vision or an audio tower.
     """
     require("tunix")
     config = getattr(model, "config", model)
     homes = [kind.__module__ for kind in type(config).__mro__]
-    family = next((name for name in _FAMILIES if f"tunix.models.{name}.model" in homes), None)
+    packages = [home.rpartition(".")[0] for home in homes]
+    family = next((name for name in _FAMILIES if f"tunix.models.{name}" in packages), None)
     if family is None:
         raise jr.InputError(
             f"to_hf: expected a model or a config of one of Tunix's {list(_FAMILIES)}, found "
             f"{homes[0]}.{type(config).__name__}. Map other models with jaxrefit.export."
         )
-    if hf_variant is not None and family != "gemma3":
-        raise jr.InputError(f"hf_variant: expected None for {family}, since only gemma3 has them.")
+    if hf_variant is not None and family not in _WITH_VARIANTS:
+        raise jr.InputError(f"hf_variant: expected None for {family}, which has no variants.")
     is_number = isinstance(lora_alpha, Real) and not isinstance(lora_alpha, bool)
     if lora_alpha is not None and not (is_number and math.isfinite(lora_alpha)):
         raise jr.InputError(f"lora_alpha: expected a number or None, found {lora_alpha!r:.80}.")
-    table = _gemma3(config, hf_variant) if family == "gemma3" else _llama_or_qwen(config, family)
+
+    rename: Callable[..., Any]
+    if family in ("qwen3p5", "gemma4"):
+        manifest = Manifest(config, family, hf_variant or getattr(model, "_hf_variant", None))
+        rename = manifest.to_tensors
+        axes = manifest.axes
+    else:
+        is_gemma = family == "gemma3"
+        table = _gemma3(config, hf_variant) if is_gemma else _llama_or_qwen(config, family)
+        rename = functools.partial(to_tensors, table=table)
+        axes = _matrix_axes(table)
 
     def transform(weights: Any) -> Any:
-        leaves = _fold_adapters(by_name(weights), table, lora_alpha)
-        return to_tensors(leaves, table, f"Tunix's {family} with {config.num_layers} layers")
+        leaves = _fold_adapters(by_name(weights), axes, lora_alpha)
+        return rename(leaves, model=f"Tunix's {family} with {config.num_layers} layers")
 
     return transform
 
@@ -163,9 +178,21 @@ def _gemma3_vision(depth: int) -> Table:
     return table | nested_under("embedder.", "multi_modal_projector.", projector)
 
 
-def _fold_adapters(leaves: dict[str, Any], table: Table, alpha: float | None) -> dict[str, Any]:
+def _matrix_axes(table: Table) -> dict[str, str]:
+    """A leaf that holds several matrices has one more output axis than each of them."""
+    axes = {}
+    for name, row in table.items():
+        if row.axes:
+            axes[name] = row.axes if isinstance(row.names, str) else "o" + row.axes
+    return axes
+
+
+def _fold_adapters(
+    leaves: dict[str, Any], axes: dict[str, str], alpha: float | None
+) -> dict[str, Any]:
     """Qwix keeps an adapter beside its weight, as ``<weight>_lora_a`` and ``<weight>_lora_b``."""
-    adapted = [name for name in table if f"{name}_lora_a" in leaves and f"{name}_lora_b" in leaves]
+    bases = [name.removesuffix("_lora_a") for name in leaves if name.endswith("_lora_a")]
+    adapted = [name for name in bases if f"{name}_lora_b" in leaves]
     if alpha is None:
         if adapted:
             raise jr.InputError(
@@ -176,11 +203,10 @@ def _fold_adapters(leaves: dict[str, Any], table: Table, alpha: float | None) ->
     if not adapted:
         raise jr.InputError("lora_alpha: the given weights have no Qwix adapter. Leave it out.")
     for name in adapted:
-        row = table[name]
-        if row.axes and name in leaves:  # Any other adapter is reported as a leaf without a name.
-            axes = row.axes if isinstance(row.names, str) else "o" + row.axes
-            a, b = leaves.pop(f"{name}_lora_a"), leaves.pop(f"{name}_lora_b")
-            leaves[name] = _folded(leaves[name], a, b, axes, alpha)
+        if name in axes and name in leaves:  # Any other is reported as a leaf without a name.
+            a = leaves.pop(f"{name}_lora_a")
+            b = leaves.pop(f"{name}_lora_b")
+            leaves[name] = _folded(leaves[name], a, b, axes[name], alpha)
     return leaves
 
 
