@@ -1,8 +1,8 @@
 """Trains SmolLM2-135M-Instruct with Tunix's GRPO, while a server in another process follows.
 
-Each sync is done three ways and timed: by Tunix's own sampler, by ``copy_weights``, and through a
-store. The run fails if a sampler or the server ever has other bits than the actor. It downloads the
-model, and needs Tunix and about 8 GB of memory: ``make bench-tunix``.
+Each sync is timed three ways: by Tunix's own sampler, by ``copy_weights``, and by a copy that is
+also published. The run fails if a sampler or the server ever has other bits than the actor. It
+downloads the model, and needs Tunix and about 8 GB of memory: ``make bench-tunix``.
 """
 
 import argparse
@@ -62,7 +62,6 @@ def timed_engine(url: str, server: Connection, rows: list[dict[str, float]]) -> 
 
     class Timed(engine.func):  # type: ignore[name-defined]
         def __init__(self, **arguments: Any) -> None:
-            self.samplers: dict[str, Any] = {}
             super().__init__(**arguments, **engine.keywords)
             copying = rollout_engine()(**arguments)
             cache = tunix.CacheConfig(cache_size=8, num_layers=30, num_kv_heads=3, head_dim=64)
@@ -77,8 +76,9 @@ def timed_engine(url: str, server: Connection, rows: list[dict[str, float]]) -> 
                 self.sync_each_way(params, filter_types)
 
         def sync_each_way(self, params: Any, filter_types: Any) -> None:
-            row, hashes = {}, set()
-            for name, sampler in {**self.samplers, "through a store": super()}.items():
+            row = {}
+            hashes = set()
+            for name, sampler in {**self.samplers, "copy and publish": super()}.items():
                 started = time.perf_counter()
                 sampler.update_params(params, filter_types)
                 jax.block_until_ready(nnx.state(sampler.model()))
@@ -145,7 +145,7 @@ def main() -> None:
         f"All {len(rows)} versions were bit-identical. Medians after the first delta, in seconds:"
     )
     for name in rows[-1]:
-        print(f"  {name:18} {statistics.median(row[name] for row in rows[2:]):.3f}")
+        print(f"  {name:18} {statistics.median(row[name] for row in rows[1:]):.3f}")
 
 
 if __name__ == "__main__":

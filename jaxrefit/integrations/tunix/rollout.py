@@ -15,16 +15,17 @@ from tunix.sft.utils import is_lora_enabled
 
 import jaxrefit as jr
 from jaxrefit import export as ex
-
-_SHARED_OPTIONS = ("storage_options", "peer_timeout", "relay")  # Both ends of a store take these.
+from jaxrefit.integrations.tunix.cluster import (
+    ClusterPublisher,
+    cluster_being_built,
+    in_memory,
+    refuse_routes,
+    step_being_synced,
+)
 
 
 class RefitRollout(vanilla_rollout.VanillaRollout):
-    """The engine that ``rollout_engine`` describes. ``RLCluster`` passes the first four arguments.
-
-    Attributes:
-        report: The ``PublishReport`` of the last sync, or None if the engine publishes nothing.
-    """
+    """``rollout_engine`` without ``servers``. ``RLCluster`` passes the first four arguments."""
 
     def __init__(
         self,
@@ -42,23 +43,32 @@ class RefitRollout(vanilla_rollout.VanillaRollout):
                 "rollout_engine: expected an actor with a config, which Tunix's sampler needs, "
                 f"found {type(rollout_actor).__name__}."
             )
-        self._actor, self._tokenizer = rollout_actor, tokenizer
+        refuse_routes(rollout_actor, rollout_config)
+        self._actor = rollout_actor
+        self._tokenizer = tokenizer
         self._lock = threading.Lock()  # A sync donates the arrays that a generation reads.
         self._start_sampler(
             _copy_to_mesh(rollout_actor, mesh, rollout_config.data_type),
             rollout_config.kv_cache_size,
         )
         synced = (nnx.LoRAParam if is_lora_enabled(rollout_actor) else nnx.Param,)
-        params, served = nnx.state(rollout_actor, synced), nnx.state(self.model(), synced)
+        params = nnx.state(rollout_actor, synced)
+        served = nnx.state(self.model(), synced)
         self._cast = None if _dtypes(params) == _dtypes(served) else ex.conform(served)
-        self._publisher, self._subscriber = publisher, None
+
+        self._publishing: ClusterPublisher | None = None
         if url is not None:
-            self._publisher = jr.Publisher(url, export=self._cast, **options)
-            shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
-            self._subscriber = jr.Subscriber(url, **shared)
-        self.report: jr.PublishReport | None = None
-        if self._publisher is not None:  # Other servers need weights for the first rollout too.
-            self.update_params(params, synced)
+            publisher = jr.Publisher(url, export=self._cast, **options)
+        if publisher is not None:
+            self._cluster = cluster_being_built()
+            only = None if url is None else synced
+            self._publishing = ClusterPublisher(self._cluster, publisher, only)
+            self._publishing.start()
+
+    @property
+    def report(self) -> jr.PublishReport | None:
+        """The newest version's report, once its upload has ended. None if nothing is published."""
+        return None if self._publishing is None else self._publishing.report()
 
     def generate(
         self, prompts: list[str] | None, rollout_config: base_rollout.RolloutConfig, **options: Any
@@ -82,22 +92,22 @@ class RefitRollout(vanilla_rollout.VanillaRollout):
                 return
             served = nnx.state(model, filter_types)
             memory_kind = jax.tree.leaves(served)[0].sharding.memory_kind
-            served = self._sync(_in_memory(params, "device"), _in_memory(served, "device"))
-            nnx.update(model, _in_memory(served, memory_kind))
+            served = jr.copy_weights(
+                in_memory(params, "device"),
+                in_memory(served, "device"),
+                export=self._cast,
+                donate=True,
+            )
+            nnx.update(model, in_memory(served, memory_kind))
+        if self._publishing is not None:
+            step = step_being_synced(self._cluster)
+            if step is not None:
+                self._publishing.publish(step)
+                self._publishing.log()
 
-    def _sync(self, params: nnx.State, served: nnx.State) -> nnx.State:
-        if self._publisher is None:
-            return jr.copy_weights(params, served, export=self._cast, donate=True)
-        if self._subscriber is None:
-            self.report = self._publisher.publish(self._actor_with(params))
-            return jr.copy_weights(params, served, export=self._cast, donate=True)
-        self.report = self._publisher.publish(params)
-        return self._subscriber.pull(served, version=self.report.version, donate=True)
-
-    def _actor_with(self, params: nnx.State) -> nnx.Module:
-        """The whole actor, since a user's ``export`` may need the base as well as the adapters."""
-        graph, state = nnx.split(self._actor)
-        return nnx.merge(graph, _in_memory(nnx.merge_state(state, params), "device"))
+    def close(self) -> None:
+        if self._publishing is not None:
+            self._publishing.finish()
 
     def _start_sampler(self, model: nnx.Module, cache_size: int) -> None:
         config = self._actor.config  # type: ignore[attr-defined]
@@ -130,14 +140,3 @@ def _copy_to_mesh(actor: nnx.Module, mesh: Mesh, dtype: DTypeLike | None) -> nnx
 
 def _dtypes(state: nnx.State) -> list[Any]:
     return [leaf.dtype for leaf in jax.tree.leaves(state)]
-
-
-def _in_memory(state: nnx.State, kind: str) -> nnx.State:
-    """With ``offload_to_cpu``, the weights of both sides wait in host memory between their uses."""
-
-    def move(leaf: jax.Array) -> jax.Array:
-        if leaf.sharding.memory_kind == kind:
-            return leaf
-        return jax.device_put(leaf, leaf.sharding.with_memory_kind(kind))
-
-    return jax.tree.map(move, state)

@@ -1,6 +1,7 @@
 """The rollout engine inside Tunix's own cluster."""
 
 import dataclasses
+import functools
 import runpy
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ from tunix.tests.test_common import MockVocab
 
 import jaxrefit as jr
 from jaxrefit import export as ex
-from jaxrefit.integrations.tunix import rollout_engine, to_hf
+from jaxrefit.integrations.tunix import expose_routes, rollout_engine, to_hf
 from tests.support import abstract, assert_same_bits
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "tunix_grpo.py"
@@ -27,11 +28,11 @@ DEVICES = np.array(jax.devices()[:4])
 TRAIN = jax.sharding.Mesh(DEVICES[:2].reshape(2, 1), ("fsdp", "tp"))
 ROLLOUT = jax.sharding.Mesh(DEVICES[2:].reshape(1, 2), ("fsdp", "tp"))
 SAMPLING = tunix.RolloutConfig(max_tokens_to_generate=4, max_prompt_length=4, kv_cache_size=8)
+CONFIG = ModelConfig(1, 22, 16, 32, 2, 8, 2, 10_000, 1e-6)
 TOKENS = jnp.array([[3, 4, 5, 6]] * 2)
 
 
-def make_cluster(engine, *, lora=False, mesh=ROLLOUT, sampling=SAMPLING, **settings):
-    config = ModelConfig(1, 22, 16, 32, 2, 8, 2, 10_000, 1e-6)
+def make_actor(config=CONFIG, *, lora=False):
     with jax.set_mesh(TRAIN):
         actor = Qwen3(config, rngs=nnx.Rngs(0))
         state = nnx.state(actor)  # Tunix's loaders shard a model, and its constructors do not.
@@ -40,9 +41,25 @@ def make_cluster(engine, *, lora=False, mesh=ROLLOUT, sampling=SAMPLING, **setti
             provider = qwix.LoraProvider(module_path=".*q_proj", rank=2, alpha=4.0)
             inputs = actor.get_model_input()
             actor = qwix.apply_lora_to_model(actor, provider, **inputs, rngs=nnx.Rngs(1))
-    training = tunix.RLTrainingConfig(actor_optimizer=optax.sgd(0.1), eval_every_n_steps=9)
-    return tunix.RLCluster(
-        actor=actor,
+    return actor
+
+
+def make_cluster(
+    engine,
+    *,
+    lora=False,
+    actor=None,
+    mesh=ROLLOUT,
+    sampling=SAMPLING,
+    kind=tunix.RLCluster,
+    training=None,
+    **settings,
+):
+    training = tunix.RLTrainingConfig(
+        actor_optimizer=optax.sgd(0.1), eval_every_n_steps=9, **(training or {})
+    )
+    return kind(
+        actor=actor or make_actor(lora=lora),
         tokenizer=MockVocab(),
         cluster_config=tunix.ClusterConfig(
             role_to_mesh={tunix.Role.ACTOR: TRAIN, tunix.Role.ROLLOUT: mesh},
@@ -126,8 +143,7 @@ def test_a_sampler_on_some_of_the_actors_devices_survives_a_donating_step():
 
 
 def test_a_publisher_gets_the_whole_actor_in_its_own_layout(tmp_path):
-    config = ModelConfig(1, 22, 16, 32, 2, 8, 2, 10_000, 1e-6)
-    export = ex.chain(to_hf(config, lora_alpha=4.0), ex.cast("bfloat16"))
+    export = ex.chain(to_hf(CONFIG, lora_alpha=4.0), ex.cast("bfloat16"))
     cluster = make_cluster(
         rollout_engine(publisher=jr.Publisher(tmp_path, export=export)), lora=True
     )
@@ -153,9 +169,46 @@ def test_evaluation_may_need_a_longer_cache_than_training():
         ({"url": "a", "dtype": "bfloat16"}, r"pass publisher=jaxrefit.Publisher\(url, dtype="),
         ({"url": "a", "kept": 2}, "found 'kept'"),
         ({"codec": "compact"}, "no url was given"),
+        ({"max_lag": 1}, "no servers were given"),
+        ({"servers": ["http://127.0.0.1:1"]}, "expected a publisher too"),
         ({"publisher": "s3://a"}, "expected a jaxrefit.Publisher"),
     ],
 )
 def test_a_wrong_option_is_refused_before_any_model_is_made(options, message):
     with pytest.raises(jr.InputError, match=message):
         rollout_engine(**options)
+
+
+def test_routes_are_refused_since_tunix_would_not_replay_them():
+    sampling = dataclasses.replace(SAMPLING, return_routed_experts=True)
+    make_cluster(rollout_engine(), sampling=sampling)  # A dense model has none to lose.
+    config = dataclasses.replace(CONFIG, num_experts=4, num_experts_per_tok=2)
+    with pytest.raises(jr.InputError, match="would train without replaying them"):
+        make_cluster(rollout_engine(), actor=expose_routes(make_actor(config)), sampling=sampling)
+
+
+def test_tunix_still_drops_the_routes_that_an_engine_returns():
+    """When this fails, the refusal above can go."""
+
+    class Routed(rollout_engine().func):
+        def generate(self, *arguments, **options):
+            output = super().generate(*arguments, **options)
+            return dataclasses.replace(output, routed_experts=[np.zeros((8, 1, 2), int)] * 2)
+
+    cluster = make_cluster(functools.partial(Routed, **rollout_engine().keywords))
+    assert cluster.generate(["hello world"] * 2).routed_experts is None
+
+
+def test_a_server_pulls_adapters_in_the_samplers_dtype(tmp_path):
+    """These are the lines of docs/tunix.md."""
+    sampling = dataclasses.replace(SAMPLING, data_type=jnp.bfloat16)
+    cluster = make_cluster(rollout_engine(tmp_path), lora=True, sampling=sampling)
+    train_and_sync(cluster, nnx.LoRAParam)
+    cluster.close()
+
+    model = make_actor(lora=True)
+    adapters = jax.tree.map(lambda x: x.astype(jnp.bfloat16), nnx.state(model, nnx.LoRAParam))
+    adapters = jr.Subscriber(tmp_path).pull(adapters, donate=True)
+    nnx.update(model, adapters)
+    expected = nnx.state(cluster.rollout.model(), nnx.LoRAParam)
+    assert_same_bits(nnx.state(model, nnx.LoRAParam), expected)
