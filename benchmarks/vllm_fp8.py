@@ -56,7 +56,8 @@ def main() -> None:
                 stage(ours, report.version)
                 reloads.append(pause_to_reload(theirs))
                 pauses.append(pause_to_update(ours, report.version, confirm=True))
-                assert ours.wrong_parameters(subscriber.pull(report.version)) == []
+                wrong = ours.wrong_parameters(subscriber.pull(report.version))
+                assert not wrong, wrong
                 times = f"{1000 * reloads[-1]:.0f} | {1000 * pauses[-1]:.0f}"
                 print(f"| {report.version} | {report.changed / report.total:.3%} | {times} |")
     ratio = statistics.median(pauses) / statistics.median(reloads)

@@ -30,7 +30,9 @@ def wrong_parameters(checksums, weights, layout=ONE_RANK):
     for key, checksum in checksums.items():
         engine, rank, name = re.fullmatch(r"dp(\d+):.*:tp(\d+):(.*)", key).groups()
         name = name.replace(".base_layer", "").replace(".routed_experts", "")
-        found[int(engine), int(rank), name] = checksum
+        # An fp8 model has scales for its attention's cache, which no checkpoint here holds.
+        if not re.search(r"\.attn\.(q|k|v|prob)_scale$", name):
+            found[int(engine), int(rank), name] = checksum
     expected = {}
     for engine, rank in itertools.product(range(layout.data), range(layout.tensor)):
         parameters = dense_parameters(weights, rank, layout.tensor)
