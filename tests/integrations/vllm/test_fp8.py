@@ -50,7 +50,9 @@ def test_a_block_wise_checkpoint_follows_a_float_trainer_by_its_changed_codes(tm
                 wrong_before = server.wrong_parameters(before, layout)
                 assert any(name.endswith("_proj.weight") for _, _, name in wrong_before)
                 written = sum(rank["written_bytes"] for rank in server.status())
-                assert 0 < written < report.dense_bytes / 20
+                # So much of the bf16 embedding may change that it is copied whole.
+                embedding = served["model.embed_tokens.weight"].nbytes
+                assert 0 < written < embedding + (report.dense_bytes - embedding) / 20
         assert tiny.generate(server)["usage"]["completion_tokens"] == 4
 
 

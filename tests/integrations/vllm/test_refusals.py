@@ -1,8 +1,10 @@
 """Servers that the backend could not keep exact do not start."""
 
+import subprocess
+from pathlib import Path
+
 from tests.integrations.vllm import tiny
-from tests.integrations.vllm.layouts import Layout
-from tests.integrations.vllm.serving import Server
+from tests.integrations.vllm.serving import BIN, ENVIRONMENT, Server
 
 
 def test_a_reload_that_changes_parameters_is_refused_with_their_names(tmp_path):
@@ -15,8 +17,9 @@ def test_a_reload_that_changes_parameters_is_refused_with_their_names(tmp_path):
     assert "qkv_proj" not in message.splitlines()[0]
 
 
-def test_moving_experts_are_refused(tmp_path):
-    tiny.save(tmp_path / "model", tiny.MOE)
-    options = [*Layout(tensor=2, by_expert=True).options, "--enable-eplb"]
-    server = Server(tmp_path / "model", tmp_path / "log", *tiny.OPTIONS, *options)
-    assert "cannot be used with --enable-eplb" in server.refusal()
+def test_moving_experts_and_engines_that_cannot_pause_together_are_refused():
+    script = Path(__file__).with_name("refused_options.py")
+    done = subprocess.run([BIN / "python", script], env=ENVIRONMENT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    first, second = (line for line in done.stdout.splitlines() if line.startswith("refused:"))
+    assert "--enable-eplb" in first and "load balancer" in second

@@ -176,7 +176,6 @@ def register():
     for kernel in (fp8_kernels.CPUFp8BlockLinearKernel, fp8_kernels.CPUFp8PerTensorLinearKernel):
         kernel.is_supported = classmethod(lambda *_, **__: (True, None))
 
-    CpuPlatform.supports_eplb = staticmethod(lambda: True)  # So that the backend gets to refuse it.
     if os.environ.get("RIG_HOST_FOR_EACH_RANK"):
         socket.gethostname = lambda: f"host-{os.getpid()}"
 
