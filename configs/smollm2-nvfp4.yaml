@@ -22,7 +22,8 @@ refit:
   # For what is not quantized: the embedding and the norms.
   dtype: bfloat16
 
+# One device, since two simulated ones hung in an all-reduce on a machine with two cores.
 trainer:
-  mesh: {data: 2}
+  mesh: {data: 1}
 rollout:
   mesh: {model: 3}
