@@ -60,7 +60,7 @@ class Rollout:
         assert self._pending is None, "A pull would donate the weights that are being sampled from."
         start = time.perf_counter()
         if self._config.sends_adapters:
-            adapters = jr.split_lora_params(self.model)
+            adapters = nnx.state(self.model, nnx.LoRAParam)
             nnx.update(self.model, self._subscriber.pull(adapters, version=version, donate=True))
         else:
             self._subscriber.pull(self.model, version=version, donate=True)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import nnx
 from jax.sharding import AxisType
 from obstore.store import MemoryStore
 
@@ -56,30 +56,35 @@ def test_a_lora_trainer_sends_its_adapters_alone():
     assert_same_bits(arrays(server), arrays(trained(trainer)))
 
 
-@pytest.mark.parametrize(
-    "part", [jr.split_lora_params, lambda m: nnx.state(m, nnx.LoRAParam), nnx.clone]
-)
-def test_a_server_whose_adapters_have_another_scale_is_refused_at_its_first_pull(part):
+@pytest.mark.parametrize("part", [lambda m: nnx.state(m, nnx.LoRAParam), nnx.clone])
+def test_a_server_whose_adapters_have_another_scale_is_refused_at_any_pull(part):
     trainer, server = (
         jr.apply_lora_to_layers(model_of(KERNEL), lora_rank=2, lora_alpha=alpha) for alpha in (4, 2)
     )
     store = MemoryStore()
-    jr.Publisher(store).publish(part(trainer))
+    publisher = jr.Publisher(store)
+    publisher.publish(part(trainer))
     subscriber = jr.Subscriber(store)
     for _ in range(2):
         with pytest.raises(jr.MismatchError, match=r"lora_b: .* trainer's scale, 2, found 1"):
             subscriber.pull(abstract(part(server)))
-    assert jr.digest(subscriber.pull(part(trainer))) == jr.digest(part(trainer))
+        assert jr.digest(subscriber.pull(part(trainer))) == jr.digest(part(trainer))
+    publisher.publish(part(server))  # The trainer's alpha changes in mid-run.
+    with pytest.raises(jr.MismatchError, match="trainer's scale, 1, found 2"):
+        subscriber.pull(part(trainer))
 
 
-def test_the_keys_that_remember_a_scale_are_plain_strings_to_other_code(tmp_path):
-    tree = jr.split_lora_params(jr.apply_lora_to_layers(model_of(KERNEL), lora_rank=2))
-    assert {type(key) for key in tree["proj"]["lora"]} == {str}
-    plain = {"proj": {"lora": {"lora_a": 0, "lora_b": 0}}}
-    assert jax.tree.structure(tree) == jax.tree.structure(plain)
-    assert_same_bits(serialization.msgpack_restore(serialization.msgpack_serialize(tree)), tree)
-    jr.save_checkpoint(tmp_path / "adapters", tree)
-    assert_same_bits(jr.load_checkpoint(tmp_path / "adapters", abstract(tree)), tree)
+@pytest.mark.parametrize("side", ["published", "server's"])
+def test_adapters_that_carry_no_scale_are_named_once(caplog, side):
+    model = jr.apply_lora_to_layers(model_of(KERNEL), lora_rank=2)
+    plain, state = jr.split_lora_params(model), nnx.state(model, nnx.LoRAParam)
+    publisher = jr.Publisher(store := MemoryStore())
+    subscriber = jr.Subscriber(store)
+    for _ in range(2):
+        publisher.publish(plain if side == "published" else state)
+        subscriber.pull(plain)
+    (record,) = caplog.records
+    assert f"The {side} adapters carry no scale" in record.message
 
 
 @pytest.mark.parametrize("method", [None, "int8"])

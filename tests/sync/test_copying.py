@@ -174,7 +174,9 @@ def test_a_mismatch_is_named_and_leaves_the_server_untouched(source, options, me
     assert_same_bits(served, HOST)
 
 
-@pytest.mark.parametrize("part", [lambda model: model, jr.split_lora_params])
+@pytest.mark.parametrize(
+    "part", [lambda model: model, lambda model: nnx.state(model, nnx.LoRAParam)]
+)
 def test_a_server_whose_adapters_have_another_scale_is_refused(part):
     def adapted(alpha, seed):
         model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))

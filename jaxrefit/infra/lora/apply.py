@@ -31,7 +31,6 @@ from jaxrefit.infra.lora.adapter import (
     check_rank,
     initial_factors,
 )
-from jaxrefit.infra.lora.scales import with_scales
 from jaxrefit.infra.placement import has_values, put, sharding_of
 from jaxrefit.infra.surgery import M, Pattern, check_model, holders, operate, sites
 
@@ -190,14 +189,14 @@ def _by_pattern(
 def split_lora_params(model: nnx.Module) -> dict[Any, Any]:
     """The adapters alone, as a nested dict of the model's own arrays.
 
-    Alpha and the other settings stay with the model. The keys only remember the scale, so that
-    a ``Subscriber`` can tell if it is not the trainer's.
+    Alpha and the other settings stay with the model. For a refit, use
+    ``nnx.state(model, nnx.LoRAParam)``, whose scales a ``Subscriber`` can check.
 
     >>> layer = apply_lora_to_layers(nnx.Linear(64, 32, rngs=nnx.Rngs(0)), lora_rank=4)
     >>> jax.tree.map(jnp.shape, split_lora_params(layer))
     {'lora': {'lora_a': (64, 4), 'lora_b': (4, 32)}}
     """
-    return with_scales(nnx.to_pure_dict(_adapters(model)), model)
+    return nnx.to_pure_dict(_adapters(model))
 
 
 def merge_lora_params(model: M, lora_tree: PyTree, *, copy: bool = False) -> M:

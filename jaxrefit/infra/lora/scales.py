@@ -1,9 +1,7 @@
 """The scales of adapters, which a trainer and a server must share but no array holds.
 
-A model has them in its adapters' settings, and a state in the metadata of each ``lora_b``. In the
-plain dict of ``split_lora_params``, each scale has its own copy of the string ``"lora_b"`` as the
-key. JAX hands the same key objects on through ``tree.map`` and ``jit``, and to all other code they
-are ordinary strings.
+A model has them in its adapters' settings, and a state in the metadata of each ``lora_b``. A plain
+dict of arrays has none.
 """
 
 import collections
@@ -11,7 +9,6 @@ import functools
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax
 from flax import nnx
@@ -28,29 +25,6 @@ from jaxrefit.infra.surgery import sites
 logger = logging.getLogger(__name__)
 
 _USUAL = "*"
-_SCALE_OF_KEY: dict[int, float] = {}  # By the id of a key.
-
-
-@functools.cache  # This also keeps each key alive, so that its id is never reused.
-def _key_for(name: str, scale: float) -> str:
-    key = "".join(list(name))  # A new object. msgpack would refuse a subclass of str.
-    _SCALE_OF_KEY[id(key)] = scale
-    return key
-
-
-def with_scales(tree: dict[Any, Any], model: nnx.Module) -> dict[Any, Any]:
-    """The nested dict of a model's adapters, with keys that remember their scales."""
-    scales = dict(_of_model(model))
-
-    def marked(node: dict[Any, Any], parent: Path) -> dict[Any, Any]:
-        result = {}
-        for key, value in node.items():
-            if (path := (*parent, str(key))) in scales:
-                key = _key_for(key, scales[path])
-            result[key] = marked(value, path) if isinstance(value, dict) else value
-        return result
-
-    return marked(tree, ())
 
 
 def lora_scales(weights: PyTree) -> dict[str, float]:
@@ -120,7 +94,5 @@ def scales_by_path(weights: PyTree) -> Iterator[tuple[str, float]]:
         if isinstance(node, nnx.Module):
             for path, scale in _of_model(node):
                 yield format_path(to_path(keys) + path), scale
-        elif keys and id(getattr(keys[-1], "key", None)) in _SCALE_OF_KEY:
-            yield format_path(to_path(keys)), _SCALE_OF_KEY[id(keys[-1].key)]
         elif isinstance(node, nnx.LoRAParam) and SCALE_KEY in node.get_metadata():
             yield format_path(to_path(keys)), node.get_metadata()[SCALE_KEY]
