@@ -193,7 +193,8 @@ bench-soak: setup
 
 .PHONY: test-cuda-compile bench-accelerator bench-host-cost
 test-cuda-compile: .cache/cuda/.installed
-	PYTHONPATH="$(abspath .cache/cuda)" $(BIN)/pytest -m cuda tests/delta/test_cuda_compile.py $(ARGS)
+	PYTHONPATH="$(abspath .cache/cuda)" $(BIN)/pytest -m cuda tests/delta/test_cuda_compile.py \
+		tests/export/test_quantized_cuda_compile.py $(ARGS)
 
 bench-accelerator: setup
 	$(BIN)/python -m benchmarks.accelerator $(ARGS)

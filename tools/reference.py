@@ -62,7 +62,7 @@ TASKS = (
         "compression",
         "Quantize and prune",
         "quantization sparsity",
-        "quantize_linear_layers dequantize_linear_layers QuantizationMethod "
+        "quantize_linear_layers dequantize_linear_layers fake_quantize_layers QuantizationMethod "
         "get_dot_general_by_bits apply_quantized_dot_general apply_fp8_dot_general "
         "overwrite_with_gradient OverWriteWithGradient sparsify_layers densify_layers "
         "apply_sparsity_to_params storage_report StorageReport",

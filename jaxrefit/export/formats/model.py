@@ -20,11 +20,12 @@ from jaxrefit.core.progress import progress
 from jaxrefit.export.names import Patterns, chosen, patterns_of
 from jaxrefit.files.access import Location, read_json, resolve
 from jaxrefit.hf import directory as hf_directory
+from jaxrefit.hf.quantized import check_scale_format
 from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error
 
 _ADVICE = (
     "export= and dtype= can convert the weights, and frozen= names the checkpoint's tensors that "
-    "they lack."
+    "they lack. For a quantized checkpoint, end export= with quantize_like(checkpoint)."
 )
 # What a model directory holds beside its weights: configs, tokenizers, templates and code.
 _SIDE_FILES = (".jinja", ".json", ".model", ".py", ".tiktoken", ".txt")
@@ -72,6 +73,7 @@ class Model:
             for name in names_of_leaf[leaf]:
                 checksum = checksum_of(array) if len(sources[name]) > 1 else None
                 if name not in sent:
+                    check_scale_format(self._config, name, array)
                     sent[name] = checksum
                     yield name, array
                 elif sent[name] != checksum:
