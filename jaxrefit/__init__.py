@@ -67,7 +67,7 @@ if typing.TYPE_CHECKING:
     from jaxrefit.sync.report import PublishReport
     from jaxrefit.sync.subscriber import Subscriber
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpointer",

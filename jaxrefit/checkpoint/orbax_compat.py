@@ -85,7 +85,7 @@ def is_from_jaxrefit(path: Location) -> bool:
         return False
     if step.custom_metadata == {"format": manifest.FORMAT}:
         return True
-    # Release 0.1.0 left no mark, but its temporary directory and its escaped keys give it away.
+    # Without that mark, the name of its temporary directory or its escaped keys give it away.
     with contextlib.suppress(CorruptError, FileNotFoundError):
         if re.search(rb"\.tmp-[0-9a-f]{12}/checkpoint$", read_limited(path / COMMIT_FILE, 2**16)):
             return True
