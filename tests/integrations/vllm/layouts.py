@@ -18,6 +18,7 @@ class Layout(NamedTuple):
     @property
     def options(self):
         options = [f"--tensor-parallel-size={self.tensor}", f"--data-parallel-size={self.data}"]
+        options.append("--data-parallel-coordinator-startup-timeout-seconds=1200")
         return [*options, "--api-server-count=1", *["--enable-expert-parallel"] * self.by_expert]
 
 
