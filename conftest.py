@@ -23,8 +23,12 @@ hypothesis.settings.load_profile("seeded")
 # These import a framework, and are collected only when their make target names them.
 collect_ignore = [
     "jaxrefit/integrations/tunix/rollout.py",
+    "jaxrefit/integrations/vllm/digest.py",
     "jaxrefit/integrations/vllm/engine.py",
+    "jaxrefit/integrations/vllm/hooks.py",
+    "jaxrefit/integrations/vllm/host_copy.py",
     "jaxrefit/integrations/vllm/loader.py",
+    "jaxrefit/integrations/vllm/sharing.py",
     "tests/integrations/maxtext",
     "tests/integrations/sglang_jax",
     "tests/integrations/tunix",

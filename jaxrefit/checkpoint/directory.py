@@ -1,7 +1,7 @@
 """Tells what a directory holds: a checkpoint, numbered steps, or what a killed save left.
 
-Release 0.1.0 renamed directories. One of its killed saves may have left ``.NAME.tmp-*`` beside a
-checkpoint, or ``.NAME.old``, which stands in while ``NAME`` holds no checkpoint.
+A stored checkpoint may come from a save that renamed directories. If that was killed, it may have
+left ``.NAME.tmp-*``, or ``.NAME.old``, which stands in while ``NAME`` holds no checkpoint.
 """
 
 import functools

@@ -332,7 +332,8 @@ class Follower:
         self._watcher.note(target.version)
         self._retry_pause = 0.0
         self._rests_until = -math.inf
-        self._after_pull()
+        if self._reporter and self._run and self._group.is_leader:
+            self._reporter.serve(self._run, target)
         seconds = clock.elapsed
         self._last_pull = PullReport(
             version=target.version,
@@ -346,15 +347,6 @@ class Follower:
             finish_seconds=clock.seconds["finish"],
             seconds=seconds,
         )
-
-    def _after_pull(self) -> None:
-        """A subclass that serves a version only some time after its pull overrides this."""
-        self._report_serving()
-
-    def _report_serving(self) -> None:
-        """Tells the fleet that the last version pulled is now being served."""
-        if self._reporter and self._manifest and self._run and self._group.is_leader:
-            self._reporter.serve(self._run, self._manifest)
 
     def _check_open(self) -> None:
         if self._closed:
