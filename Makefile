@@ -109,13 +109,20 @@ MAXTEXT := maxtext==0.2.7 'jax!=0.12.2' aqtp chex datasets drjax einops google-c
 .venv-tunix/.installed: pyproject.toml
 	$(call install_beside,.venv-tunix,google-tunix==0.1.8)
 
+# Tunix's wheel leaves the gRPC modules of its orchestrator to be generated.
+.venv-tunix/.protos: .venv-tunix/.installed
+	.venv-tunix/bin/pip install --quiet --constraint .venv-tunix/constraints.txt grpcio-tools
+	cd .venv-tunix/lib/python3.12/site-packages && ../../../bin/python -m grpc_tools.protoc -I. \
+		--python_out=. --grpc_python_out=. tunix/dist_rl/distributed/runtime/discovery/discovery_service.proto
+	touch $@
+
 .venv-maxtext/.installed: pyproject.toml
 	$(call install_beside,.venv-maxtext,$(MAXTEXT))
 
 # transformers runs in the main environment, so that torch is installed only once.
 ORACLE := ORACLE_PYTHON="$(abspath $(BIN))/python"
 
-test-tunix: .venv-tunix/.installed $(VENV)/.oracles
+test-tunix: .venv-tunix/.protos $(VENV)/.oracles
 	$(ORACLE) .venv-tunix/bin/pytest tests/integrations/tunix $(ARGS)
 
 test-maxtext: .venv-maxtext/.installed $(VENV)/.oracles
@@ -171,8 +178,13 @@ bench-checkpoint: setup
 bench-copy: setup
 	$(BIN)/python -m benchmarks.copying $(ARGS)
 
-bench-tunix: .venv-tunix/.installed
+bench-tunix: .venv-tunix/.protos
 	JAX_PLATFORMS=cpu .venv-tunix/bin/python -m benchmarks.tunix_sync $(ARGS)
+	JAX_PLATFORMS=cpu .venv-tunix/bin/python -m benchmarks.tunix_dist_rl
+
+.PHONY: demo-fleet
+demo-fleet: .venv-tunix/.installed .venv-vllm/.installed
+	JAX_PLATFORMS=cpu .venv-tunix/bin/python -u -m examples.tunix_fleet.demo
 
 bench-fleet: setup $(RELAY_SERVER)
 	RELAY_SERVER="$(RELAY_SERVER)" $(BIN)/python -m benchmarks.fleet $(ARGS)

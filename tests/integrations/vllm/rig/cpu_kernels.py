@@ -1,7 +1,7 @@
 """A vLLM plug-in that stands in for the compiled CPU kernels, which PyPI's wheel lacks.
 
-It is enough to decode greedily, also with experts and in fp8. None of the code that loads weights
-is replaced.
+It is enough to decode and to sample, also with experts and in fp8. None of the code that loads
+weights is replaced.
 """
 
 import os
@@ -9,6 +9,7 @@ import socket
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 
 
@@ -83,10 +84,22 @@ class Kernels:
                 all_[state, totals[state]] = token
                 totals[state] += 1
 
-    def gumbel_sample_cpu(logits, states, temperatures, *_):
-        if temperatures[states].any():
-            raise NotImplementedError("These kernels only decode greedily: pass temperature=0.")
-        return logits.argmax(dim=-1)
+    def gumbel_sample_cpu(logits, states, temperatures, seeds, positions, apply_temperature, *_):
+        """The largest logit after Gumbel noise is a draw from the softmax."""
+        tokens = logits.argmax(dim=-1)
+        for row, state in enumerate(states.tolist()):
+            temperature = float(temperatures[state])
+            if temperature > 0:
+                rng = np.random.default_rng([int(seeds[state]) % 2**64, int(positions[row])])
+                noise = torch.from_numpy(rng.gumbel(size=logits.shape[1]))
+                scaled = logits[row].double() / (temperature if apply_temperature else 1)
+                tokens[row] = (scaled + noise).argmax()
+        return tokens
+
+    def cpu_topk_topp_exact(logits, k, p):
+        from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+        logits.copy_(apply_top_k_top_p_pytorch(logits.clone(), k, p))
 
     def cpu_attn_get_scheduler_metadata(**_):
         return None
@@ -164,6 +177,7 @@ def register():
     for name, kernel in vars(Kernels).items():
         if not name.startswith("_"):
             setattr(_cpu_ops, name, kernel)
+    torch.compiler.set_stance("force_eager")  # The sampler would take half a minute to compile.
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.prepack_moe_weight = prepack_experts
     torch.ops._C.cpu_fused_moe = run_experts
