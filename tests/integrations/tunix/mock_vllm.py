@@ -106,6 +106,8 @@ class MockServer:
                 self._error = str(error)
             self._is_staging = False
 
+        if self._url is None:  # It has restarted since the client named the store.
+            raise RuntimeError("No store is named yet.")
         self._is_staging = True
         self._staged = self._error = None
         threading.Thread(target=stage, daemon=True).start()
