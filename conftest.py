@@ -22,6 +22,9 @@ hypothesis.settings.load_profile("seeded")
 
 # These import a framework, and are collected only when their make target names them.
 collect_ignore = [
+    "jaxrefit/integrations/tunix/cluster.py",
+    "jaxrefit/integrations/tunix/dist_rl.py",
+    "jaxrefit/integrations/tunix/fleet_rollout.py",
     "jaxrefit/integrations/tunix/rollout.py",
     "jaxrefit/integrations/vllm/digest.py",
     "jaxrefit/integrations/vllm/engine.py",

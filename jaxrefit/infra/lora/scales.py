@@ -72,7 +72,8 @@ class ScaleCheck:
             self._has_warned = True
             logger.warning(
                 "%s carry no scale, so nothing checks that both sides have the same lora_alpha. "
-                "To have it checked, pass the model, or nnx.state(model, nnx.LoRAParam).",
+                "To have it checked, pass the whole model. For the adapters of "
+                "apply_lora_to_layers, nnx.state(model, nnx.LoRAParam) will also do.",
                 whose,
             )
 

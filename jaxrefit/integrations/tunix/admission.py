@@ -1,5 +1,6 @@
 """Checks that a vLLM server would sample what a trainer asks for."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,14 @@ from jaxrefit.integrations.tunix.sampling import complete
 from jaxrefit.integrations.vllm.routes import Routes
 
 _TRIAL_TOKENS = 16
+
+# Some settings of a Hugging Face config, with their names in Tunix's.
+_SETTINGS = {
+    "rope_theta": "rope_theta",
+    "rms_norm_eps": "norm_eps",
+    "num_attention_heads": "num_heads",
+    "num_experts_per_tok": "num_experts_per_tok",
+}
 
 
 class _ModelConfig(msgspec.Struct):
@@ -48,6 +57,7 @@ def check_server(
         raise jr.InputError(f"{routes.address} is not vLLM 0.36 or later: {error}.") from None
     server = info.vllm_config.model_config
 
+    _check_settings(routes, model_config)
     vocabulary = getattr(model_config, "vocab_size", None) or getattr(model_config, "num_embed", 0)
     if vocabulary and not server.skip_tokenizer_init:
         _check_tokenizer(routes, tokenizer, vocabulary)
@@ -68,6 +78,20 @@ def check_server(
         if not is_paused:  # vLLM judges the other options itself.
             shortest = max(request.get("min_tokens", 0), 1)
             complete(routes, {**request, "prompt": [0], "max_tokens": shortest, "logprobs": None})
+
+
+def _check_settings(routes: Routes, model_config: Any) -> None:
+    """Two models may have tensors of the same shapes, and compute other logits from them."""
+    theirs = routes.tell_ranks("model_settings")["results"][0]
+    for name, tunix_name in _SETTINGS.items():
+        expected = getattr(model_config, tunix_name, None)
+        found = theirs[name]
+        if expected is not None and found is not None and not math.isclose(expected, found):
+            raise jr.MismatchError(
+                f"{routes.address} has another model: expected the actor's {name} of {expected}, "
+                f"found {found}. Start it from the actor's checkpoint, or correct the actor's "
+                "ModelConfig."
+            )
 
 
 def _check_tokenizer(routes: Routes, tokenizer: Any, vocabulary: int) -> None:

@@ -209,6 +209,17 @@ class StoreEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
         """Those of the names that are not the checkpoint's."""
         return [name for name in names if name not in self._loader.tensors]
 
+    def model_settings(self) -> dict[str, Any]:
+        """What changes the logits, and shows in no tensor's shape. None is a missing setting."""
+        config = self.vllm_config.model_config.hf_text_config
+        rope = getattr(config, "rope_parameters", None) or {}
+        return {
+            "rope_theta": rope.get("rope_theta"),
+            "rms_norm_eps": getattr(config, "rms_norm_eps", None),
+            "num_attention_heads": getattr(config, "num_attention_heads", None),
+            "num_experts_per_tok": getattr(config, "num_experts_per_tok", None),
+        }
+
     # What the worker tells
 
     def note_sleep(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.v1.engine.core_client import AsyncMPClient, DPLBAsyncMPClient
 
 _PREFIX = "jaxrefit_"
-_CALLS = ("stage", "status", "hold", "release", "unknown_tensors")
+_CALLS = ("stage", "status", "hold", "release", "unknown_tensors", "model_settings")
 
 
 def answer_for_every_engine() -> None:

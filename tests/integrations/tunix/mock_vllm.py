@@ -92,6 +92,10 @@ class MockServer:
             "updating": self._is_held,
         }
 
+    def _model_settings(self):
+        unset = dict.fromkeys(["rms_norm_eps", "num_attention_heads", "num_experts_per_tok"])
+        return unset | {"rope_theta": self.model_config.get("rope_theta", 10_000.0)}
+
     def _stage(self, version):
         def stage():
             self.may_stage.wait()

@@ -301,6 +301,9 @@ def test_a_wrong_fleet_is_named_before_the_first_step(fleet):
     wrong.tokenizer = MockVocab({word: 21 - number for word, number in words.items()})
     with pytest.raises(jr.MismatchError, match=f"{wrong.address} has another tokenizer"):
         fleet.cluster()
+    fleet.restart(1, rope_theta=5e6)
+    with pytest.raises(jr.MismatchError, match="rope_theta of 10000, found 5000000"):
+        fleet.cluster()
     wrong = fleet.restart(1)
     wrong.staging_error = "lm_head.weight: only in the checkpoint"
     with pytest.raises(jr.MismatchError, match=f"{wrong.address} cannot take.*lm_head.weight"):
