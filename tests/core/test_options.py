@@ -14,6 +14,7 @@ import jaxrefit as jr
 from jaxrefit import checkpoint, export, routing
 from jaxrefit import multimodal as mm
 from jaxrefit.core.errors import check_count, check_flag
+from jaxrefit.integrations.tunix import rollout_engine
 from tests.checkpoint.states import files_of
 from tools import public
 
@@ -187,6 +188,8 @@ def flag_calls(tmp_path_factory):
         "dequantize_linear_layers": given(
             jr.dequantize_linear_layers, jr.quantize_linear_layers(MODEL)
         ),
+        "estimate_memory": given(jr.estimate_memory, WEIGHTS),
+        "fake_quantize_layers": given(jr.fake_quantize_layers, MODEL, method="int8"),
         "fold_lora": given(jr.fold_lora, lora),
         "load_checkpoint": given(jr.load_checkpoint, folder / "steps" / "1"),
         "load_peft_adapter": given(jr.load_peft_adapter, folder / "peft", jr.fold_lora(lora)),
@@ -199,10 +202,12 @@ def flag_calls(tmp_path_factory):
         "sparsify_layers": given(jr.sparsify_layers, MODEL, n_m=(1, 4)),
         "checkpoint.HFTensor": given(checkpoint.HFTensor, "w"),
         "checkpoint.ShardedTensor": given(checkpoint.ShardedTensor, WEIGHTS["w"]),
+        "checkpoint.list_hf": given(checkpoint.list_hf, folder / "hf"),
         "checkpoint.load_hf": given(checkpoint.load_hf, folder / "hf", WEIGHTS),
         "checkpoint.save_hf": given(checkpoint.save_hf, folder / "new hf", WEIGHTS),
         "checkpoint.save_preprocess": given(checkpoint.save_preprocess, WEIGHTS),
         "export.save_version": given(export.save_version, folder / "store", folder / "version"),
+        "integrations.tunix.rollout_engine": rollout_engine,
         "multimodal.ImageProcessingConfig": with_config(given(mm.prepare_images, IMAGE)),
         "multimodal.PackedTensor.as_tensor": packed.as_tensor,
         "multimodal.PackedTensor.flattened_concat": given(packed.flattened_concat, [packed]),

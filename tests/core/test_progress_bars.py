@@ -62,7 +62,7 @@ WORK = {
     ),
     "save": (
         lambda saved, new: jr.save_checkpoint(new, WEIGHTS),
-        ["copying to the host: .* 3/3", "saving: "],
+        ["saving: .* 1/1"],  # It counts batches.
     ),
     "load": (lambda saved, new: jr.load_checkpoint(saved / "plain"), ["loading: .* 3/3"]),
     "verify": (

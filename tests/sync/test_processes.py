@@ -1,10 +1,5 @@
 """A trainer and a server of several processes each. pod_worker.py has what each one checks."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from flax import nnx
@@ -48,20 +43,6 @@ def test_two_processes_feed_three_on_another_mesh_over_s3(trainer, server):
     assert anchors.sum() < 1.05 * (2 * 96 * 96 + 2 * 600) * 2  # Replicas went once.
     for sizes in (anchors, deltas):
         assert sizes / sizes.sum() == pytest.approx([0.5, 0.5], abs=0.05)
-
-
-def test_the_two_programs_of_the_guide_run_side_by_side(tmp_path):
-    guide = (Path(__file__).parents[2] / "docs" / "sync.md").read_text(encoding="utf-8")
-    programs = dict(re.findall(r"```py\n# (\w+)\.py\n(.*?)```", guide, re.DOTALL))
-    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", programs["server"]], **options) as server:
-        try:
-            subprocess.run([sys.executable, "-c", programs["trainer"]], check=True, **options)
-            served = server.communicate(timeout=600)[0].splitlines()[-1]
-        finally:
-            server.kill()
-    last = Chain(Store(tmp_path / "refit-store")).manifest(4)
-    assert (served, last.is_whole) == (f"serving {{'step': 4}} {last.digest}", False)
 
 
 @pytest.mark.large

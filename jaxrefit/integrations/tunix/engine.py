@@ -49,6 +49,7 @@ def rollout_engine(
         options: For the ``Publisher`` of ``url``, such as ``codec``, ``keep`` and
             ``storage_options``.
     """
+    update_servers = check_flag("update_servers", update_servers)
     require("tunix")
     if publisher is not None:
         _check_publisher(publisher, "A store's URL is the first argument.")
@@ -73,7 +74,6 @@ def rollout_engine(
         )
     if not is_finite(timeout) or timeout <= 0:
         raise jr.InputError(f"timeout: expected some seconds, found {shown(timeout)}.")
-    update_servers = check_flag("update_servers", update_servers)
     from jaxrefit.integrations.tunix.fleet_rollout import FleetRollout
 
     return functools.partial(
