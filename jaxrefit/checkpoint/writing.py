@@ -76,8 +76,7 @@ class PendingArrays:
             {"file_io_sync": isinstance(folder, Path)},  # What is to be uploaded needs no sync.
             parent=ocp.type_handlers.get_ts_context(use_ocdbt=True),
         )
-        # Orbax's threads take after this one, so they do not keep a program from ending.
-        Job(lambda: self._copy(arrays), daemon=True).result()
+        self._copy(arrays)
 
     def _copy(self, arrays: Mapping[str, Array]) -> None:
         # Only the first replica is written, so that the digest is of the very bytes that are.
@@ -91,10 +90,11 @@ class PendingArrays:
         for kind, handler in handlers.items():
             own = {key: array for key, array in arrays.items() if isinstance(array, kind)}
             work += [(handler, batch) for batch in storage.batches(own, _own_bytes)]
-        with own_settings():
-            for handler, batch in progress(work, "copying to the host"):
-                self._add(handler, batch)
+        for handler, batch in progress(work, "copying to the host"):
+            # Orbax's threads take after this one, so they do not keep a program from ending.
+            Job(functools.partial(self._add, handler, batch), daemon=True).result()
 
+    @own_settings()
     def _add(self, handler: Any, batch: Mapping[str, Array]) -> None:
         gate = _Gate(self._folder / str(len(self._batches)))
         weakref.finalize(self, gate.opened.cancel)  # This ends the threads that wait for it.

@@ -62,7 +62,7 @@ WORK = {
     ),
     "save": (
         lambda saved, new: jr.save_checkpoint(new, WEIGHTS),
-        ["saving: .* 1/1"],  # It counts batches.
+        ["copying to the host: .* 1/1", "saving: .* 1/1"],  # They count batches.
     ),
     "load": (lambda saved, new: jr.load_checkpoint(saved / "plain"), ["loading: .* 3/3"]),
     "verify": (
