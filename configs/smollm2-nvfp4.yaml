@@ -22,8 +22,9 @@ refit:
   # For what is not quantized: the embedding and the norms.
   dtype: bfloat16
 
-# One device, since two simulated ones hung in an all-reduce on a machine with two cores.
 trainer:
-  mesh: {data: 1}
+  mesh: {data: 2}
+  # XLA's CPU backend has a thread for each core. With only two, this step's all-reduces deadlock.
+  env: {PJRT_NPROC: "8"}
 rollout:
   mesh: {model: 3}
