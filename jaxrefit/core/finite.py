@@ -9,7 +9,7 @@ from jaxrefit.core import dtypes
 from jaxrefit.core.dtypes import Words
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     """A number is NaN or infinite if the bits under ``mask`` of its last word equal ``pattern``.
 
     Attributes:
@@ -22,12 +22,12 @@ class _Rule(NamedTuple):
 
 
 def can_be_non_finite(dtype: np.dtype) -> bool:
-    return _rule(dtype) is not None
+    return rule_of(dtype) is not None
 
 
 def non_finite_flags(words: Words, dtype: np.dtype) -> Words:
     """A flag for each element whose words lie along the last axis. See ``can_be_non_finite``."""
-    rule = _rule(dtype)
+    rule = rule_of(dtype)
     assert rule is not None
     word = words.dtype.type
     flags = words & word(rule.mask) == word(rule.pattern)
@@ -39,15 +39,16 @@ def non_finite_flags(words: Words, dtype: np.dtype) -> Words:
 
 
 @functools.cache
-def _rule(dtype: np.dtype) -> _Rule | None:
+def rule_of(dtype: np.dtype) -> Rule | None:
+    """None for a dtype whose elements are all finite."""
     if dtype.kind == "c":
-        return _rule(np.finfo(dtype).dtype)
+        return rule_of(np.finfo(dtype).dtype)
     if not dtypes.is_float(dtype):
         return None
     if dtype.itemsize > 1:
         lowest, bits = dtypes.exponent_field(dtype)
         exponent = (2**bits - 1) << lowest
-        return _Rule(exponent, exponent, dtypes.words_per_element(dtype))
+        return Rule(exponent, exponent, dtypes.words_per_element(dtype))
 
     # Each of the narrow types has its own convention, so all their values are tried.
     words = np.arange(2 ** dtypes.itemsize_bits(dtype), dtype=np.uint8)
@@ -57,4 +58,4 @@ def _rule(dtype: np.dtype) -> _Rule | None:
         return None
     always_set = int(np.bitwise_and.reduce(special))
     always_clear = int(np.bitwise_and.reduce(~special))
-    return _Rule(always_set | always_clear, always_set, 1)
+    return Rule(always_set | always_clear, always_set, 1)

@@ -175,7 +175,7 @@ def _compare(job: _Job, layout: Layout) -> tuple[_Compared, _Job | None]:
         pieces.shards[:done], ends[:done], indices[listed].copy(), diffs[listed].copy()
     )
     gains = gains_of(table, words, layout)
-    rises = rise_by_run(table, words[listed], spec.dtype)
+    rises = rise_by_run(table, words, spec.dtype)
     rest = None
     if done < counts.size:
         rest = job.part(slice(done, None))

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxrefit.arrays.host_views import LeafShards
 from jaxrefit.core import dtypes, pool
-from jaxrefit.core.finite import can_be_non_finite, non_finite_flags
+from jaxrefit.core.finite import can_be_non_finite, non_finite_flags, rule_of
+from jaxrefit.wire import loops
 from jaxrefit.wire.tables import Table
 
 _WORDS_AT_ONCE = 2**18  # The temporaries of so many stay in a core's cache.
@@ -22,16 +23,13 @@ def count_in_leaves(leaves: Mapping[int, LeafShards], dtype: np.dtype) -> dict[i
 
 
 def rise_by_run(table: Table, words: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """What each run of a table adds to the count. ``words`` are the new ones, end to end."""
-    if can_be_non_finite(dtype):
-        before = non_finite_flags(words - table.diffs, dtype)
-        after = non_finite_flags(words, dtype)
-        if (before != after).any():
-            so_far = np.cumsum(after.astype(np.int64) - before)
-            so_far = np.concatenate([[0], so_far])
-            width = dtypes.words_per_element(dtype)
-            return so_far[table.ends // width] - so_far[table.starts // width]
-    return np.zeros_like(table.shards)
+    """What each run of a table adds to the count. ``words`` are the new ones."""
+    rises = np.zeros_like(table.shards)
+    rule = rule_of(dtype)
+    if rule is not None:
+        width = dtypes.words_per_element(dtype)
+        loops.words.count_rises(table.starts, table.ends, table.diffs, words, *rule, width, rises)
+    return rises
 
 
 def _count(shards: Sequence[np.ndarray], dtype: np.dtype) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxrefit.wire.loops.compiling import Loop, Output
+from jaxrefit.wire.loops.compiling import Loop, Output, int64
 from jaxrefit.wire.loops.intrinsics import array_at, larger, prefetch, smaller
 
 # Nearly every change misses the cache, so its word is asked for this many changes ahead.
@@ -48,6 +48,36 @@ def add_in_place(
         for change in range(starts[run], ends[run]):
             prefetch(address + indices[smaller(change + _AHEAD, last)] * diffs.itemsize)
             words[indices[change]] += diffs[change]
+
+
+@Loop
+def count_rises(
+    starts: np.ndarray,
+    ends: np.ndarray,
+    diffs: np.ndarray,
+    words: np.ndarray,
+    mask: int,
+    pattern: int,
+    number_words: int,
+    element_words: int,
+    rises: Output,
+) -> None:
+    """What each run of a table adds to the number of NaN and infinite elements.
+
+    ``words`` are the new ones. The next three arguments are a ``finite.Rule``.
+    """
+    for run in range(starts.size):
+        rise = 0
+        for first in range(starts[run], ends[run], element_words):
+            was_special = False
+            is_special = False
+            for change in range(first + number_words - 1, first + element_words, number_words):
+                new = int64(words[np.uint64(change)])
+                old = new - int64(diffs[np.uint64(change)])  # The mask drops what is borrowed.
+                was_special |= old & mask == pattern
+                is_special |= new & mask == pattern
+            rise += int64(is_special) - int64(was_special)
+        rises[run] = rise
 
 
 @Loop
