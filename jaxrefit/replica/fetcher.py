@@ -133,8 +133,11 @@ class Fetcher:
         if name_it:
             what = f"The {'anchor' if step.is_anchor else 'delta'} of version {step.version}"
             problem = type(problem)(f"{what} in {self._chain.name} is unusable. {problem}")
+            # An error names the first problem, and this one may have come after other writes.
+            self._problems.insert(0, problem)
+        else:
+            self._problems.append(problem)
         self._broken.add(step)
-        self._problems.append(problem)
 
     def contradicts(self, held: Manifest) -> bool:
         """Whether the manifests that were read give ``held``'s number to other weights."""
