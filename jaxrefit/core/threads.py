@@ -40,6 +40,9 @@ class Job(Future[T]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        # A signal that another thread receives does not end a wait, so its handler needs a turn.
+        while timeout is None and not self.done():
+            wait([self], 0.5)
         error = super().exception(timeout)
         self.seen = True
         return error
