@@ -1,7 +1,6 @@
 """Numbered checkpoints in one directory, written in the background."""
 
 import atexit
-import concurrent.futures
 import itertools
 import logging
 import math
@@ -115,7 +114,7 @@ class Checkpointer:
             return
         # The bar shows only the time that has passed. An interrupt here leaves the save running.
         for _ in progress(itertools.count(), "saving"):
-            if concurrent.futures.wait([job], timeout=0.5).done:
+            if job.wait(0.5):
                 break
         self._pending = None
         atexit.unregister(self._log_failure)

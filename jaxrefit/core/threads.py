@@ -1,8 +1,10 @@
 """Work on other threads, and work on the main thread that Ctrl-C must not cut short."""
 
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
@@ -10,6 +12,8 @@ from types import FrameType
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_WAKES = 0.5
 
 
 class Job(Future[T]):
@@ -40,12 +44,24 @@ class Job(Future[T]):
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        # A signal that another thread receives does not end a wait, so its handler needs a turn.
-        while timeout is None and not self.done():
-            wait([self], 0.5)
-        error = super().exception(timeout)
+        self.wait(timeout)
+        error = super().exception(timeout=0)
         self.seen = True
         return error
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether the job ended in time.
+
+        A signal that another thread receives does not end a wait. So this one wakes now and then,
+        which gives the signal's handler a turn.
+        """
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while not self.done():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            wait([self], min(left, _SECONDS_BETWEEN_WAKES))
+        return True
 
     def _run(self, work: Callable[[], T]) -> None:
         if self.done():  # An executor that could not start a thread still has the job queued.
@@ -91,7 +107,8 @@ def in_parallel(
         while running:
             yield running.popleft()[1].result()
     except (Exception, GeneratorExit):
-        wait([job for _, job in running])
+        for _, job in running:
+            job.wait()
         raise
 
 

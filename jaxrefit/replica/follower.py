@@ -170,7 +170,7 @@ class Follower:
             self._fetcher.close()
         else:  # A stalled download is left to finish by itself.
             self._prefetch[1].add_done_callback(lambda _: self._fetcher.close())
-            futures.wait([self._prefetch[1]], GRACE_SECONDS)
+            self._prefetch[1].wait(GRACE_SECONDS)
         if self._reporter is not None:
             self._reporter.leave()
         if self._relay is not None:
@@ -204,7 +204,7 @@ class Follower:
         # 1. Take over what a prefetch has downloaded. Pulls on two threads then share nothing.
         if self._prefetch is not None:
             with clock.timing("download"):
-                futures.wait([self._prefetch[1]])
+                self._prefetch[1].wait()
         self._prefetch = self._incoming = None
         fetcher = self._fetcher
         self._fetcher = Fetcher(self._chain, self._relay)
@@ -396,7 +396,8 @@ class Follower:
 
     def _download_ahead(self, version: int | None, earlier: Job[int | None] | None) -> int | None:
         """Each process prefetches by itself, and the pull makes them agree."""
-        futures.wait([earlier] if earlier else [])
+        if earlier is not None:
+            earlier.wait()
         held = self._manifest
         fetcher = self._fetcher
         alone = Group()

@@ -4,7 +4,6 @@ A ``Backend`` makes single requests. ``Store`` adds what all backends share: err
 object, retries of writes, and the commit.
 """
 
-import concurrent.futures
 import contextlib
 import errno
 import functools
@@ -542,7 +541,7 @@ class Store:
         with self._patience.deadline(seconds) as deadline, self._errors(verb, key):
             if time.monotonic() < deadline:
                 job = Job(request, daemon=True)
-                if concurrent.futures.wait([job], deadline - time.monotonic()).done:
+                if job.wait(deadline - time.monotonic()):
                     return job.result()
             raise TimeoutError(f"the store did not answer within {seconds:g} seconds")
 

@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 import time
-from concurrent import futures
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -121,8 +120,7 @@ class Watcher:
         _, was_announced, started, job = self._poll
         if is_patient and not self._is_slow:
             until = max(until, started + GRACE_SECONDS)
-        futures.wait([job], max(until - time.monotonic(), 0))
-        if not job.done():
+        if not job.wait(until - time.monotonic()):
             waited = time.monotonic() - started
             self._is_slow |= waited >= GRACE_SECONDS
             if waited > 5 * GRACE_SECONDS:

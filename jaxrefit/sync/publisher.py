@@ -528,7 +528,7 @@ class Publisher:
         return msgspec.convert([row for rows in everyones for row in rows], Parts)
 
     def _wait_for_upload(self, timeout: float | None = None) -> bool:
-        return self._pending is None or bool(futures.wait([self._pending], timeout).done)
+        return self._pending is None or self._pending.wait(timeout)
 
     def _check_open(self) -> None:
         if self._closed:

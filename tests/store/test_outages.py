@@ -260,15 +260,16 @@ def test_wait_logs_an_outage_once_and_raises_a_refusal(s3, caplog):
         sub.wait(timeout=60)
 
 
+@pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread])
 @pytest.mark.parametrize("call", ["publish", "pull", "latest"])
-def test_ctrl_c_ends_a_call_on_a_stalled_store(s3, call):
+def test_ctrl_c_ends_a_call_on_a_stalled_store(s3, call, receiver):
     pub = published(s3.url(), 1, storage_options=s3.options)
     sub = jr.Subscriber(s3.url(), storage_options=s3.options)
     released, answered, once = threading.Event(), [], threading.Lock()
 
     def stall(method, key, serve):
         if once.acquire(blocking=False):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            signal.pthread_kill(receiver().ident, signal.SIGUSR1)
         answered.append(released.wait(20))
         return serve()
 
