@@ -39,7 +39,7 @@ from benchmarks import decoders
 from benchmarks.decoders import DECODERS, Shapes
 from jaxrefit.arrays import tree
 from jaxrefit.arrays.sharding import ShardedSpec
-from jaxrefit.store.backends import DirectoryBackend
+from jaxrefit.store.directory import DirectoryBackend
 from jaxrefit.wire import container, zstd
 from jaxrefit.wire.loops import compiling
 

@@ -1,345 +1,33 @@
-"""Where a store's objects live: in a directory, or in a bucket that obstore reaches.
-
-A ``Backend`` makes single requests. ``Store`` adds what all backends share: errors that name the
-object, retries of writes, and the commit.
-"""
+"""A store on any backend, with errors that name the object, deadlines, retries and the commit."""
 
 import contextlib
-import errno
-import functools
 import os
 import random
 import re
-import resource
-import secrets
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
-from urllib.parse import quote
+from typing import Any, TypeVar
 from urllib.request import url2pathname
 
-import obstore
 from obstore import exceptions
-from obstore.store import AzureStore, GCSStore, LocalStore, MemoryStore, S3Store, from_url
+from obstore.store import LocalStore
 
 from jaxrefit.core.errors import CorruptError, InputError, StoreError
 from jaxrefit.core.threads import Job, in_parallel
-from jaxrefit.files import access, cloud
+from jaxrefit.files import cloud
+from jaxrefit.store.bucket import NOT_FOUND, ObjectStore, ObstoreBackend, first_line, open_bucket
+from jaxrefit.store.directory import DirectoryBackend
+from jaxrefit.store.protocol import Backend, Buffer
 
 T = TypeVar("T")
-Buffer = bytes | memoryview
-ObjectStore = S3Store | GCSStore | AzureStore | LocalStore | MemoryStore
 StoreLocation = str | os.PathLike[str] | ObjectStore
 
 MAX_READ_BYTES = 2**27  # No record is this large, and a larger part is read in ranges.
 READS_AT_ONCE = 64
 
 _REMOTE_SCHEMES = ("s3", "gs", "az")
-# With one of these, as an option or in the environment, obstore signs in to Google by itself.
-_OBSTORE_SIGN_IN = re.compile("(google_)?(service_account|bearer_token)", re.IGNORECASE)
-_UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-_NOT_FOUND = (FileNotFoundError, IsADirectoryError, exceptions.NotFoundError)
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
-# Pinned files may take half of the descriptors that this process is allowed.
-_pins = threading.Semaphore(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**31 // 2)
-
-
-class Retries(NamedTuple):
-    """How often a failed write is tried again, and how long any request may take with its retries.
-
-    The defaults are obstore's.
-    """
-
-    times: int = 10
-    seconds: float = 180.0
-    first_pause: float = 0.1
-    longest_pause: float = 15.0
-
-
-class PinnedFile:
-    """An open file, which stays readable after its deletion for as long as this object lives."""
-
-    def __init__(self, descriptor: int, name: str) -> None:
-        weakref.finalize(self, _unpin, descriptor)
-        self._descriptor, self._name = descriptor, name
-        self.size = os.fstat(descriptor).st_size
-
-    def read(self, start: int, size: int) -> bytes:
-        """Some of its bytes. Any thread may call this."""
-        try:
-            return os.pread(self._descriptor, size, start)
-        except OSError as error:
-            raise StoreError(f"Could not read {self._name}: {error}. Pull again.") from error
-
-
-def _unpin(descriptor: int) -> None:
-    os.close(descriptor)
-    _pins.release()
-
-
-class Backend(Protocol):
-    """Requests for objects by key. A missing object is a ``FileNotFoundError``.
-
-    Attributes:
-        name: What errors and logs call the store. It holds no credentials.
-        is_local: Whether it is a file system. There requests are quick, a write that failed cannot
-            land later, space can run out, and a listing costs the same wherever it starts.
-        overwrite_seconds: The least time between two writes to one key.
-    """
-
-    name: str
-    is_local: bool
-    overwrite_seconds: float
-    retries: Retries
-
-    def create(self, key: str, pieces: Sequence[Buffer]) -> bool:
-        """Writes all the pieces as one object, or returns False if the key is taken."""
-
-    def overwrite(self, key: str, data: bytes) -> None:
-        """Replaces an object in one step."""
-
-    def flush(self, key: str) -> None:
-        """Makes an object that was just created survive a power cut."""
-
-    def read(self, key: str, check_size: Callable[[int], None]) -> Buffer:
-        """A whole object, once ``check_size`` has accepted its size."""
-
-    def read_range(self, key: str, start: int, end: int) -> Buffer:
-        """Some of an object. One that ends too soon gives fewer bytes, or an error."""
-
-    def pin(self, key: str) -> PinnedFile | None:
-        """The object, to be read in place later, or None if it must be copied now."""
-
-    def modified(self, key: str) -> int | None:
-        """When an object or a folder last changed, or None if that is not cheap to tell."""
-
-    def keys(self, folder: str, after: str | None) -> list[str]:
-        """The objects in a folder whose keys sort after ``after``."""
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The size of each object in a folder, and of what unfinished writes have left there."""
-
-    def delete(self, keys: Sequence[str]) -> None:
-        """Removes those of the objects that exist."""
-
-
-class DirectoryBackend(Backend):
-    """A directory, which is made by the first write and not before."""
-
-    is_local, overwrite_seconds, retries = True, 0.0, Retries(times=0)
-
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._path, self._is_resolved = path, False
-
-    def create(self, key: str, pieces: Sequence[Buffer]) -> bool:
-        self._path.mkdir(parents=True, exist_ok=True)
-        file = self._file(key)
-        file.parent.mkdir(exist_ok=True)
-        with self._staged(file, pieces, durable=True) as staged:
-            try:
-                os.link(staged, file)  # Unlike a rename, this fails if the name is taken.
-            except FileExistsError:
-                return False
-            except OSError as error:
-                if error.errno not in _NO_HARD_LINKS:
-                    raise
-                raise StoreError(
-                    f"{self.name} is on a file system without hard links, which a store needs to "
-                    "commit a version. If it is a mounted bucket, pass the bucket's own URL: "
-                    "s3://, gs:// or az://. Otherwise use another directory."
-                ) from error
-        return True
-
-    def overwrite(self, key: str, data: bytes) -> None:
-        file = self._file(key)
-        with self._staged(file, [data], durable=False) as staged:
-            staged.replace(file)
-
-    def flush(self, key: str) -> None:
-        for folder in (self._file(key).parent, self._path):
-            access.flush(folder)
-
-    def read(self, key: str, check_size: Callable[[int], None]) -> Buffer:
-        with self._file(key).open("rb", buffering=0) as file:
-            check_size(os.fstat(file.fileno()).st_size)
-            return file.readall()
-
-    def read_range(self, key: str, start: int, end: int) -> Buffer:
-        with self._file(key).open("rb", buffering=0) as file:
-            return os.pread(file.fileno(), end - start, start)
-
-    def pin(self, key: str) -> PinnedFile | None:
-        if not _pins.acquire(blocking=False):
-            return None
-        try:
-            descriptor = os.open(self._file(key), os.O_RDONLY)
-        except OSError:  # The read that takes its place reports the cause.
-            _pins.release()
-            return None
-        return PinnedFile(descriptor, f"{key} in {self.name}")
-
-    def modified(self, key: str) -> int | None:
-        return self._file(key).stat().st_mtime_ns
-
-    def keys(self, folder: str, after: str | None) -> list[str]:
-        with os.scandir(self._file(folder)) as entries:
-            keys = [f"{folder}/{entry.name}" for entry in entries if entry.is_file()]
-        return [key for key in keys if key > (after or "")]
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        sizes = {}
-        for file in self._file(folder).glob("*"):
-            with contextlib.suppress(FileNotFoundError):
-                sizes[f"{folder}/{file.name}"] = file.stat().st_size
-        return sizes
-
-    def delete(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            self._file(key).unlink(missing_ok=True)
-
-    def _file(self, key: str) -> Path:
-        # Links are followed once. If one were later pointed at another run, retention would
-        # otherwise delete that run's files.
-        if not self._is_resolved:
-            self._path, self._is_resolved = self._path.resolve(strict=True), True
-        return self._path / key
-
-    @contextlib.contextmanager
-    def _staged(self, file: Path, pieces: Sequence[Buffer], *, durable: bool) -> Iterator[Path]:
-        """Writes the pieces beside ``file``, under a name that retention knows to clear."""
-        staged = file.with_name(f"{file.name}#{secrets.randbelow(10**9)}")
-        try:
-            with staged.open("xb") as stream:
-                stream.writelines(pieces)
-                if durable:
-                    stream.flush()
-                    os.fsync(stream.fileno())
-            yield staged
-        finally:
-            staged.unlink(missing_ok=True)
-
-
-class ObstoreBackend(Backend):
-    """S3, Google Cloud Storage, Azure, or obstore's store in memory."""
-
-    is_local = False
-
-    def __init__(self, store: ObjectStore, name: str) -> None:
-        self.name = name
-        self._client = store
-        self.overwrite_seconds = 1.0 if isinstance(store, GCSStore) else 0.0
-        self.retries = Retries(times=0) if isinstance(store, MemoryStore) else Retries()
-        if config := getattr(store, "retry_config", None):
-            self.retries = Retries(
-                config["max_retries"],
-                config["retry_timeout"].total_seconds(),
-                config["backoff"]["init_backoff"].total_seconds(),
-                config["backoff"]["max_backoff"].total_seconds(),
-            )
-        if not isinstance(store, MemoryStore | LocalStore):  # One try always has its full time.
-            one_try = _seconds(str((store.client_options or {}).get("timeout", "30s")))
-            self.retries = self.retries._replace(seconds=max(self.retries.seconds, one_try))
-
-    @property
-    def _store(self) -> ObjectStore:
-        if not isinstance(self._client, MemoryStore):
-            cloud.refuse_if_forked(self.name)
-        return self._client
-
-    def create(self, key: str, pieces: Sequence[Buffer]) -> bool:
-        try:  # A multipart upload cannot be conditional.
-            obstore.put(self._store, key, b"".join(pieces), mode="create", use_multipart=False)
-        except exceptions.AlreadyExistsError:
-            return False
-        return True
-
-    def overwrite(self, key: str, data: bytes) -> None:
-        obstore.put(self._store, key, data, use_multipart=False)
-
-    def flush(self, key: str) -> None:
-        """A bucket answers a write only once it is durable."""
-
-    def read(self, key: str, check_size: Callable[[int], None]) -> Buffer:
-        response = obstore.get(self._store, key)
-        check_size(response.meta["size"])
-        return memoryview(response.bytes())
-
-    def read_range(self, key: str, start: int, end: int) -> Buffer:
-        return memoryview(obstore.get_range(self._store, key, start=start, end=end))
-
-    def pin(self, key: str) -> None:
-        return None
-
-    def modified(self, key: str) -> None:
-        return None
-
-    def keys(self, folder: str, after: str | None) -> list[str]:
-        listing = obstore.list(self._store, folder, offset=after).collect()
-        return [entry["path"] for entry in listing]
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        listing = obstore.list(self._store, folder).collect()
-        return {entry["path"]: entry["size"] for entry in listing}
-
-    def delete(self, keys: Sequence[str]) -> None:
-        def delete_one(key: str) -> None:
-            with contextlib.suppress(*_NOT_FOUND):
-                obstore.delete(self._store, key)
-
-        try:
-            obstore.delete(self._store, keys)
-        except _NOT_FOUND:  # GCS and Azure refuse an absent key, and obstore then stops.
-            list(in_parallel([(0, functools.partial(delete_one, key)) for key in keys], 0))
-
-
-def _seconds(duration: str) -> float:
-    """The whole seconds of a duration as obstore writes or reads it, such as ``1h 30m``."""
-    terms = re.findall(r"([\d.]+) *(?!ms|milli)([dhms])", duration)
-    return sum(float(count) * _UNIT_SECONDS[unit] for count, unit in terms)
-
-
-def _open_bucket(url: str, options: Mapping[str, Any]) -> Backend:
-    # obstore would cut the URL there, or unescape it, so two URLs could be one store.
-    if special := re.search("[?#]|%[0-9A-Fa-f]{2}", url):
-        raise InputError(
-            f"url: expected a store's URL with no ?, # or percent-escape, found {special[0]!r} in "
-            f"{cloud.without_secrets(url)!r}. Choose a name without it, type an escaped character "
-            "as itself, and give options in storage_options."
-        )
-    parsed = cloud.parse_url(url)
-    name = "/".join((parsed.root, *parsed.parts))
-    if parsed.scheme == "gs" and _signs_in_through_google(options):
-        options = {"credential_provider": cloud.GoogleTokens(name), **options}
-    try:
-        store = from_url(f"{parsed.root}/{quote('/'.join(parsed.parts))}", **options)
-    except (exceptions.BaseError, TypeError, ValueError) as error:
-        advice = ""
-        if "unknown variant" in str(error):
-            advice = (
-                ". For such credentials, install jaxrefit[gcs] and name their file in "
-                "GOOGLE_APPLICATION_CREDENTIALS, or give a credential_provider in storage_options."
-            )
-        raise InputError(f"Could not open {name}: {_summary(error)}{advice}") from error
-    return ObstoreBackend(cast(ObjectStore, store), name)
-
-
-def _signs_in_through_google(options: Mapping[str, Any]) -> bool:
-    """Whether Google's library is installed, and no credentials were given for obstore alone."""
-    given = [*options, *(options.get("config") or ())]
-    variables = [name for name in os.environ if name.startswith("GOOGLE_")]
-    if any(_OBSTORE_SIGN_IN.match(name) for name in given + variables):
-        return False
-    if any(name.lower().endswith("application_credentials") for name in given):
-        return False
-    try:
-        import google.auth.transport.requests  # noqa: F401
-    except ImportError:
-        return False
-    return True
 
 
 def open_backend(url: StoreLocation, options: Mapping[str, Any] | None) -> Backend:
@@ -348,7 +36,7 @@ def open_backend(url: StoreLocation, options: Mapping[str, Any] | None) -> Backe
     name = url
     if isinstance(url, str) and scheme:
         if scheme[1] in _REMOTE_SCHEMES:
-            return _open_bucket(url, options or {})
+            return open_bucket(url, options or {})
         name = cloud.without_secrets(url)
         if scheme[1] == "file":
             url, scheme = url2pathname(re.sub("^file://(localhost(?=/))?", "", url)), None
@@ -553,12 +241,12 @@ class Store:
             raise
         except (NotImplementedError, exceptions.NotSupportedError) as error:
             raise StoreError(
-                f"Could not {verb} {key} in {self.name}: {_summary(error)}. "
+                f"Could not {verb} {key} in {self.name}: {first_line(error)}. "
                 "Use a store that supports create-if-absent, with conditional_put left on."
             ) from error
         except (exceptions.BaseError, OSError) as error:
             raise StoreError(
-                f"Could not {verb} {key} in {self.name}: {_summary(error)}. "
+                f"Could not {verb} {key} in {self.name}: {first_line(error)}. "
                 "Check the store, then make the same call again."
             ) from error
 
@@ -566,7 +254,7 @@ class Store:
 def _if_found(request: Callable[..., T], *arguments: Any) -> T | None:
     try:
         return request(*arguments)
-    except _NOT_FOUND:
+    except NOT_FOUND:
         return None
 
 
@@ -583,7 +271,3 @@ def is_permanent(error: StoreError) -> bool:
         return "provider: ConnectionError" not in str(cause)
     refusals = (FileNotFoundError, NotADirectoryError, PermissionError, NotImplementedError)
     return isinstance(cause, (exceptions.BaseError, *refusals))
-
-
-def _summary(error: Exception) -> str:
-    return str(error).partition("\n")[0]  # obstore appends a dump of its Rust error.

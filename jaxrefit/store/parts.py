@@ -22,7 +22,9 @@ from jaxrefit.core.progress import progress
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.spool import Spool
 from jaxrefit.core.threads import in_parallel
-from jaxrefit.store.backends import MAX_READ_BYTES, READS_AT_ONCE, Buffer, PinnedFile, Store
+from jaxrefit.store.backends import MAX_READ_BYTES, READS_AT_ONCE, Store
+from jaxrefit.store.pins import PinnedFile
+from jaxrefit.store.protocol import Buffer
 from jaxrefit.store.records import Part, Parts
 from jaxrefit.store.relay import Relay
 from jaxrefit.wire import container, index

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from jaxrefit.store.backends import Buffer
+from jaxrefit.store.protocol import Buffer
 from jaxrefit.store.records import Manifest, Part
 from jaxrefit.store.relay_client import Redis, RelayClient, key_of
 from jaxrefit.wire.index import Count

@@ -14,7 +14,7 @@ import pytest
 
 import jaxrefit as jr
 from jaxrefit.replica.fetcher import Fetcher
-from jaxrefit.store.backends import DirectoryBackend
+from jaxrefit.store.directory import DirectoryBackend
 from tests.support import abstract, assert_same_bits, noise, on_device, step
 from tests.sync.stores import (
     STATES,

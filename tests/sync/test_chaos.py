@@ -16,8 +16,9 @@ from obstore.store import MemoryStore
 import jaxrefit as jr
 from benchmarks.services import relay_server
 from jaxrefit.core.errors import StoreError
-from jaxrefit.store.backends import Retries, Store
+from jaxrefit.store.backends import Store
 from jaxrefit.store.chain import Chain
+from jaxrefit.store.protocol import Retries
 from jaxrefit.store.relay_client import key_of
 from tests.platforms import on_platform
 from tests.support import abstract, assert_same_bits, noise, on_device, step
