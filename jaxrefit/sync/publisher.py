@@ -30,7 +30,7 @@ from jaxrefit.core.errors import (
     check_choice,
     check_count,
 )
-from jaxrefit.core.group import DEFAULT_TIMEOUT, PLACEMENT, Group
+from jaxrefit.core.group import DEFAULT_TIMEOUT, Group
 from jaxrefit.core.schema import Schema
 from jaxrefit.core.threads import Job, Worker
 from jaxrefit.delta import warming
@@ -44,6 +44,7 @@ from jaxrefit.store.records import MANIFEST_CODEC, Manifest, Parts, check_metada
 from jaxrefit.store.relay import Relay
 from jaxrefit.store.watching import seconds_to_wait
 from jaxrefit.store.writer import ChainWriter
+from jaxrefit.sync import agreement
 from jaxrefit.sync.exporter import Exporter
 from jaxrefit.sync.fleet import Fleet
 from jaxrefit.sync.report import STAGES, PublishReport
@@ -59,13 +60,6 @@ PyTree = Any  # A pytree of JAX or NumPy arrays, an nnx.State or an nnx.Module.
 # it is done for the first few deltas, and then for one in so many.
 _FIRST_CHECKED_DELTAS = 2
 _CHECK_EVERY = 16
-
-# Why a version has no delta.
-_FIRST = "it is this publisher's first"
-_MOVED = "the shards moved between processes"
-_INTERRUPTED = "an earlier publish was cut short"
-_UNSOUND = "a check of the baseline failed"
-_NO_BASE = "the store no longer ends with the last version"
 
 
 class _Published(NamedTuple):
@@ -159,7 +153,7 @@ class Publisher:
         self._group = Group("publish", peer_timeout)
         self._last: _Published | None = None  # None makes the next version whole weights.
         self._fleet = Fleet(self._chain, self._relay)
-        self._anchor_reason = _FIRST  # Why `_last` is None, or last was.
+        self._anchor_reason = agreement.FIRST  # Why `_last` is None, or last was.
         self._scale_check = ScaleCheck()
         self._worker = Worker("jaxrefit-publish")
         self._pending: Job[PublishReport] | None = None
@@ -291,7 +285,7 @@ class Publisher:
         group = group_for_weights(self._group, weights)
         if group is not self._group:
             self._group = group
-            self._forget_baseline(_MOVED)
+            self._forget_baseline(agreement.MOVED)
         group.begin()
         with group.reporting():
             with clock.timing("prepare"):
@@ -341,14 +335,11 @@ class Publisher:
         """The last version, if every process has a baseline of it."""
         # A baseline holds its own process's shards alone, and is of no use once the shards move.
         if self._last is not None and self._last.placement != where:
-            self._forget_baseline(_MOVED)
-        position = {
-            "placement": where,
-            "step": step,
-            "base": None if self._last is None else self._last.manifest.checksum,
-            "reason": self._anchor_reason,
-        }
-        reason = self._group.run_on_leader("publish", position, self._reason_for_anchor)
+            self._forget_baseline(agreement.MOVED)
+        base = None if self._last is None else self._last.manifest.checksum
+        reason = agreement.reason_for_anchor(
+            self._group, placement=where, step=step, base=base, own_reason=self._anchor_reason
+        )
         if reason is not None:
             self._last = None
             self._anchor_reason = reason
@@ -365,7 +356,7 @@ class Publisher:
         try:
             delta.settle(all_counts, reads_in_full=is_due, detach=detach)
         except MismatchError:
-            self._forget_baseline(_UNSOUND)  # The baseline itself may be what is wrong.
+            self._forget_baseline(agreement.UNSOUND)  # The baseline itself may be what is wrong.
             self._deltas = 0
             raise
         self._deltas += 1
@@ -380,7 +371,7 @@ class Publisher:
                     # 4. Upload the delta, and commit it.
                     manifest = self._write_version(draft, draft.delta)
                     # 5. Move the baseline. Until that is done, an interruption must forget it.
-                    self._forget_baseline(_INTERRUPTED if manifest else _NO_BASE)
+                    self._forget_baseline(agreement.INTERRUPTED if manifest else agreement.NO_BASE)
                     with clock.timing("baseline"):
                         draft.baseline.advance(draft.delta)
 
@@ -432,18 +423,6 @@ class Publisher:
             logger.error("publish_async failed: %s", error)
             raise
 
-    def _reason_for_anchor(self, positions: list[dict[str, Any]]) -> str | None:
-        """On the leader: why the processes cannot make a delta together, or None if they can."""
-        self._group.same(PLACEMENT, [position["placement"] for position in positions])
-        if not self._group.alone:
-            steps = [position["step"] for position in positions]
-            _check_steps(dict(zip(self._group.processes, steps, strict=True)))
-        for position in positions:
-            if position["base"] is None:
-                return position["reason"]
-        bases = {position["base"] for position in positions}
-        return _INTERRUPTED if len(bases) > 1 else None
-
     def _write_version(self, draft: _Draft, delta: Diff | None) -> Manifest | None:
         """Uploads a delta, or the whole baseline, and commits it. See ``ChainWriter.commit``."""
         baseline = draft.baseline
@@ -452,6 +431,8 @@ class Publisher:
             version = self._begin(whole=delta is None)
         with draft.clock.timing("upload"):
             parts = self._upload(version, content.tiles(), baseline, relayed=delta is not None)
+        with draft.clock.timing("commit"):
+            digest = combine(draft.schema, self._group.total("sums", content.sums))
 
         def commit(counts: list[list[int]]) -> Manifest | None:
             changed, non_finite = map(sum, zip(*counts, strict=True))
@@ -473,7 +454,6 @@ class Publisher:
         else:
             own_counts = [delta.changed, int(delta.non_finite(baseline.non_finite).sum())]
         with draft.clock.timing("commit"):
-            digest = combine(draft.schema, self._group.total("sums", content.sums))
             manifest = self._group.run_on_leader("commit", own_counts, commit, MANIFEST_CODEC)
         if manifest is not None:
             self._fleet.note_published(manifest)
@@ -507,7 +487,7 @@ class Publisher:
         if not group.run_on_leader("anchor", version, begin):
             return 0
         if not last.baseline.is_sound():
-            self._forget_baseline(_UNSOUND)
+            self._forget_baseline(agreement.UNSOUND)
             raise CorruptError(
                 f"The baseline no longer equals version {version}: its memory was damaged. "
                 "The next publish() writes whole weights."
@@ -544,21 +524,3 @@ class Publisher:
         if error is not None:
             error.add_note("This is the error of the last publish_async. This call wrote nothing.")
             raise error
-
-
-def _check_steps(steps: dict[int, Any]) -> None:
-    """The processes' calls pair up by their order, so only the step shows that one skipped some."""
-    first = min(steps)
-    for process, step in steps.items():
-        if step is None:
-            raise InputError(
-                "metadata['step']: expected one, since the weights span processes, found none in "
-                f"process {process}. Without it, a skipped publish could mix the shards of two "
-                "steps. Pass metadata={'step': step} in every process."
-            )
-        if step != steps[first]:
-            raise InputError(
-                f"metadata['step']: expected the same in every process, found {steps[first]!r} "
-                f"in process {first} and {step!r} in process {process}. One of them skipped a "
-                "publish, so nothing was written. Publish the same steps in every process."
-            )
