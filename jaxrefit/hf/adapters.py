@@ -15,8 +15,8 @@ from jaxrefit.files.access import Location, move, write_atomically
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 
-_PREFIX = "base_model.model."
 # A factor's name is its module's, and then PEFT's suffix or jaxrefit's.
 _FACTOR = re.compile(r"(.+?)\.(?:lora_([AB])\.weight|lora\.lora_([ab]))")
 _ANY_ADAPTER = re.compile(r"(^|[._])lora[._]")
@@ -66,7 +66,7 @@ def from_version(
     named = {}
     for module, pair in factors.items():
         for letter, factor in pair.items():
-            named[f"{_PREFIX}{module}.lora_{letter}.weight"] = np.ascontiguousarray(factor)
+            named[f"{PREFIX}{module}.lora_{letter}.weight"] = np.ascontiguousarray(factor)
     return PeftAdapter(named, config, sorted(factors))
 
 
@@ -86,7 +86,7 @@ def _factors(tensors: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarra
     """Each module's ``A`` of ``[rank, inputs]`` and ``B`` of ``[outputs, rank]``."""
     factors: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
-        match = _FACTOR.fullmatch(name.removeprefix(_PREFIX))
+        match = _FACTOR.fullmatch(name.removeprefix(PREFIX))
         if match is None:
             raise MismatchError(
                 f"{name}: expected only names that end in lora_A.weight and lora_B.weight, or in "

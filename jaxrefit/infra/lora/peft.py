@@ -20,6 +20,7 @@ from jaxrefit.core.group import Group
 from jaxrefit.files import safetensors_io
 from jaxrefit.files.access import flush, move, reporting, resolve, write_durably
 from jaxrefit.files.buckets import Location
+from jaxrefit.hf.adapters import CONFIG, PREFIX, WEIGHTS
 from jaxrefit.infra.forward import attach
 from jaxrefit.infra.layers import (
     Layer,
@@ -60,8 +61,6 @@ from jaxrefit.infra.lora.peft_whole import (
 )
 from jaxrefit.infra.surgery import M, Pattern, operate
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX = "base_model.model."
 # Version 2 is for packed experts. It nests them as transformers does, and may interleave them.
 _VERSION_1 = "jaxrefit.adapter/1"
 _VERSION_2 = "jaxrefit.adapter/2"
@@ -173,7 +172,7 @@ def load_peft_adapter(
     """
     _check_options(rename, tied_head, interleaved)
     directory, dtype = resolve(path), check_dtype(param_dtype)
-    config = PeftConfig(directory / _CONFIG)
+    config = PeftConfig(directory / CONFIG)
     modules, whole, metadata = _read(directory)
     version = metadata.get("jaxrefit")
     if interleaved is None and version is None:
@@ -239,7 +238,7 @@ def _contents(
             modules[module + ".base_layer" * depth] = modules.pop(name)
     whole = whole_modules(converted, modules_to_save, rename, tied_head, settings)
     flat = {
-        f"{_PREFIX}{name}.{suffix}": tensor
+        f"{PREFIX}{name}.{suffix}": tensor
         for name, tensors in (modules | whole).items()
         for suffix, tensor in tensors.items()
     }
@@ -305,14 +304,14 @@ def _has_head(layer: Layer, settings: Settings, tied_head: str | bool | None) ->
 
 def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors], dict[str, str]]:
     """The tensors of the adapters and those of whole modules, each by module, and the metadata."""
-    if not (directory / _WEIGHTS).exists() and (directory / "adapter_model.bin").exists():
+    if not (directory / WEIGHTS).exists() and (directory / "adapter_model.bin").exists():
         raise InputError(
-            f"{directory}: expected {_WEIGHTS}, found adapter_model.bin, a pickle, which can run "
+            f"{directory}: expected {WEIGHTS}, found adapter_model.bin, a pickle, which can run "
             "code. Save it again in PEFT with safe_serialization=True."
         )
     modules: dict[str, Tensors] = {}
     whole: dict[str, Tensors] = {}
-    with safetensors_io.Reader(directory / _WEIGHTS) as reader:
+    with safetensors_io.Reader(directory / WEIGHTS) as reader:
         version = reader.metadata.get("jaxrefit")
         if version not in (None, _VERSION_1, _VERSION_2):
             raise CorruptError(
@@ -321,34 +320,32 @@ def _read(directory: Location) -> tuple[dict[str, Tensors], dict[str, Tensors], 
         for key, info in reader.tensors.items():
             suffixes = _SUFFIXES if ".lora_" in key else (*BASE, *_WHOLE)
             suffix = next((s for s in suffixes if key.endswith(f".{s}")), None)
-            if not (
-                suffix and key.startswith(_PREFIX) and jnp.issubdtype(info.dtype, jnp.floating)
-            ):
+            if not (suffix and key.startswith(PREFIX) and jnp.issubdtype(info.dtype, jnp.floating)):
                 raise MismatchError(
                     f"{reader.path}: cannot place {key}, {info}. Expected floating-point tensors "
-                    f"named {_PREFIX}<module>.<one of {', '.join(_SUFFIXES + _WHOLE)}>."
+                    f"named {PREFIX}<module>.<one of {', '.join(_SUFFIXES + _WHOLE)}>."
                 )
             group = whole if suffix in _WHOLE else modules
-            group.setdefault(key[len(_PREFIX) : -len(suffix) - 1], {})[suffix] = reader.view(key)
+            group.setdefault(key[len(PREFIX) : -len(suffix) - 1], {})[suffix] = reader.view(key)
     if not modules:
-        raise MismatchError(f"{directory / _WEIGHTS}: expected adapters, found no tensors of one.")
+        raise MismatchError(f"{directory / WEIGHTS}: expected adapters, found no tensors of one.")
     return modules, whole, reader.metadata
 
 
 def _write(directory: Location, files: _Files, overwrite: bool) -> None:
     """The old config is removed first and the new one added last, so the two files always agree."""
     with reporting(directory):
-        if not overwrite and any((directory / name).exists() for name in (_CONFIG, _WEIGHTS)):
+        if not overwrite and any((directory / name).exists() for name in (CONFIG, WEIGHTS)):
             raise InputError(
                 f"{directory} holds an adapter already. Pass overwrite=True to replace it."
             )
-    drafts = {name: directory / f".{uuid.uuid4().hex}.{name}" for name in (_WEIGHTS, _CONFIG)}
+    drafts = {name: directory / f".{uuid.uuid4().hex}.{name}" for name in (WEIGHTS, CONFIG)}
     try:
         directory.mkdir(parents=True, exist_ok=True)
         try:
-            safetensors_io.write(drafts[_WEIGHTS], files.tensors, files.metadata)
-            write_durably(drafts[_CONFIG], files.config.encode())
-            (directory / _CONFIG).unlink(missing_ok=True)
+            safetensors_io.write(drafts[WEIGHTS], files.tensors, files.metadata)
+            write_durably(drafts[CONFIG], files.config.encode())
+            (directory / CONFIG).unlink(missing_ok=True)
             for name, draft in drafts.items():
                 move(draft, directory / name)
             flush(directory)
