@@ -20,7 +20,7 @@ from jaxrefit.infra.surgery import Pattern, compile_patterns
 
 
 def adapters() -> Transform:
-    """Sends the adapters alone, to a server that pulls into the state of its own."""
+    """Sends the adapters alone, to a server that has the same base and adapters of its own."""
     return apply.split_lora_params
 
 

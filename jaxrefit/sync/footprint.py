@@ -77,6 +77,13 @@ class _Sizes(NamedTuple):
         return self.batch * self.host // max(self.device, 1)
 
 
+class _Peak(NamedTuple):
+    """The most bytes that one side holds on a device, and on a host."""
+
+    device: float
+    host: float
+
+
 def estimate_memory(
     weights: Any,
     served: Any = None,
@@ -130,26 +137,24 @@ def estimate_memory(
     publisher = _publisher(sender, baseline, density, is_cast, export is not None)
     subscriber = _subscriber(receiver, sender.total, density, donate, has_transform)
     return MemoryEstimate(
-        publisher_device=int(publisher[0]),
-        publisher_host=int(publisher[1]),
-        subscriber_device=int(subscriber[0]),
-        subscriber_host=int(subscriber[1]),
+        publisher_device=int(publisher.device),
+        publisher_host=int(publisher.host),
+        subscriber_device=int(subscriber.device),
+        subscriber_host=int(subscriber.host),
     )
 
 
 def _publisher(
     sizes: _Sizes, baseline: str, density: float, is_cast: bool, has_export: bool
-) -> tuple[float, float]:
-    """The bytes on a device, and on a host."""
+) -> _Peak:
     share = sizes.total // sizes.hosts  # Each word is sent by one host.
     is_on_devices = baseline == "device" and not sizes.host_memory
     device = float(sizes.device if is_on_devices else 0)
     host = float(0 if is_on_devices else share)
 
     if has_export and sizes.hosts > 1:
-        device += (
-            sizes.device
-        )  # Its collectives must all run in step, so all results exist at once.
+        # The export's collectives must all run in step, so all its results exist at once.
+        device += sizes.device
     elif sizes.host_memory and has_export:
         device += min(2 * sizes.bundle, sizes.device)  # The next is made while one is compared.
     elif sizes.host_memory and is_cast:
@@ -162,13 +167,12 @@ def _publisher(
     # An anchor leaves the devices a batch at a time. A delta's tables have a bound of their own.
     anchor = 2 * bytes_under_way(share) + (0 if sizes.host_memory else sizes.host_batch)
     delta = min(_TABLE_BYTES * density * share * sizes.elements_per_byte, share / 4)
-    return device, host + max(anchor, delta)
+    return _Peak(device, host + max(anchor, delta))
 
 
 def _subscriber(
     sizes: _Sizes, published: int, density: float, donate: bool, has_transform: bool
-) -> tuple[float, float]:
-    """The bytes on a device, and on a host."""
+) -> _Peak:
     # On CPU the leaves of an anchor's batch share memory, which lasts until all are replaced.
     batches = 2 if sizes.host_memory else 1
     device = float(sizes.device + (batches * sizes.batch if donate else sizes.device))
@@ -177,7 +181,7 @@ def _subscriber(
 
     anchor = bytes_under_way(published) + (0 if sizes.host_memory else sizes.host_batch)
     delta = min(_TABLE_BYTES * density * sizes.host * sizes.elements_per_byte, sizes.host / 4)
-    return device, download_memory(published, sizes.hosts) + max(anchor, delta)
+    return _Peak(device, download_memory(published, sizes.hosts) + max(anchor, delta))
 
 
 class _Leaf(NamedTuple):
