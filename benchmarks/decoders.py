@@ -86,7 +86,9 @@ def _step_leaf(
     noise = _noise(leaf.shape, seed)
     ulps = jnp.where((noise >> 1) & 15 < 13, 1, 2 + ((noise >> 5) & 7))
     moves = jnp.where(noise < threshold, jnp.where(noise & 1, ulps, -ulps), 0).astype(np.uint16)
-    moved = lax.bitcast_convert_type(lax.bitcast_convert_type(leaf, np.uint16) + moves, leaf.dtype)
+    words = lax.bitcast_convert_type(leaf, np.uint16)
+    moves = jnp.where(words & 0x7FFF < 16, 0, moves)  # A step down from zero would give a NaN.
+    moved = lax.bitcast_convert_type(words + moves, leaf.dtype)
     return lax.with_sharding_constraint(moved, sharding)
 
 

@@ -112,8 +112,14 @@ class Released:
         def decompress(frame: memoryview, allow_extra_data: bool) -> bytes:
             return timed_decompress(contexts.decompressor, frame, allow_extra_data=allow_extra_data)
 
+        timed_compress = self.timed("zstd", zstandard.ZstdCompressor.compress)
+
+        def compress_text(text: bytes) -> bytes:
+            return timed_compress(contexts.text_compressor, text)
+
         timed_contexts = SimpleNamespace(
             compressor=SimpleNamespace(compressobj=compressobj),
+            text_compressor=SimpleNamespace(compress=compress_text),
             decompressor=SimpleNamespace(decompress=decompress),
         )
         patches = [
@@ -205,7 +211,7 @@ def batches_of_8b() -> Iterator[Shapes]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--density", type=float, default=0.01)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--output", type=Path, default=FIGURES)
     arguments = parser.parse_args()
     os.environ["JAXREFIT_KERNELS"] = "accelerator"

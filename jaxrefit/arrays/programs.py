@@ -53,12 +53,16 @@ class Program:
                 tables = jax.device_put(tables, self.table_sharding)
             return self.jitted(leaves, tables)
 
-    def place(self, table: Array) -> jax.Array:
-        """A table, with each row on the devices of its shard."""
-        if isinstance(table, jax.Array):
-            return table
-        with own_context(self.spec):
-            return jax.device_put(table, self.table_sharding or self.spec.sharding)
+    def origins(self, zeros: int = 0) -> jax.Array:
+        """The table of each shard's origin in the leaf, followed by so many zeros.
+
+        It stays on the devices, since placing a table costs the host more than a call does.
+        """
+        origins = _placed_origins(self.spec, self.table_sharding, zeros)
+        if origins.is_deleted():  # Some programs free memory by deleting every live array.
+            _placed_origins.cache_clear()
+            return _placed_origins(self.spec, self.table_sharding, zeros)
+        return origins
 
     def fetch(self, table: jax.Array) -> list[np.ndarray]:
         """The row of each shard in a result, on the host. On CPU those are views."""
@@ -74,6 +78,13 @@ class Program:
         )
         with own_context(self.spec):
             self.jitted.lower(leaves, tables).compile()
+
+
+@functools.lru_cache(maxsize=1024)
+def _placed_origins(spec: ShardedSpec, table_sharding: Sharding | None, zeros: int) -> jax.Array:
+    table = np.pad(spec.origins.astype(np.uint32), [(0, 0), (0, zeros)])
+    with own_context(spec), jax.ensure_compile_time_eval():
+        return jax.device_put(table, table_sharding or spec.sharding)
 
 
 def shard_arrays(array: jax.Array, spec: ShardedSpec) -> list[jax.Array]:

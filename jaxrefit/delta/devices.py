@@ -48,7 +48,7 @@ def _select_in_batch(
 ) -> Iterator[Selected]:
     spec = batch.spec
     mark = programs.mark_program(spec)
-    cursor = mark.place(programs.first_cursor(spec))
+    cursor = programs.first_cursor(spec)
     masks, ends, summary = mark(sides, cursor)
     totals = by_shard(mark.fetch(summary))
     findings.new_sums[batch.shards] = totals[:, :2]
@@ -91,7 +91,7 @@ def check(batch: Batch, leaves: list[jax.Array], runs: Runs) -> np.ndarray:
     """What some runs of diffs would add to the sums of a batch's shards."""
     spec = batch.spec
     program = programs.check_program(spec)
-    origins = program.place(spec.origins.astype(np.uint32))
+    origins = program.origins()
     gains = np.zeros((len(leaves) * spec.shards, 2), np.uint32)
     rounds = rounds_of(batch, runs, programs.add_slots(spec))
     started = (program(leaves, *tables, origins) for tables in rounds)
@@ -122,7 +122,7 @@ def _one_ahead(started: Iterable[T]) -> Iterator[T]:
 def warm_up_selecting(batch: Batch, old: list[jax.Array], new: list[jax.Array]) -> None:
     """Compiles the programs of ``select``, by running them."""
     mark = programs.mark_program(batch.spec)
-    cursor = mark.place(programs.first_cursor(batch.spec))
+    cursor = programs.first_cursor(batch.spec)
     masks, ends, _ = mark((old, new), cursor)
     jax.block_until_ready(programs.select_program(batch.spec)((old, new), masks, ends, cursor))
 

@@ -60,9 +60,9 @@ def _slots(spec: ShardedSpec, words_per_slot: int) -> int:
 # Finding changes.
 
 
-def first_cursor(spec: ShardedSpec) -> np.ndarray:
+def first_cursor(spec: ShardedSpec) -> jax.Array:
     """For each shard: its origin in the leaf, and then the number of a round's first mark."""
-    return np.pad(spec.origins.astype(np.uint32), [(0, 0), (0, 1)])
+    return mark_program(spec).origins(zeros=1)
 
 
 @_cached

@@ -278,7 +278,8 @@ class ArrayShards:
 
     def _touched(self, tables: Sequence[Table]) -> tuple[list[Batch], list[Batch]]:
         """The batches that some tables change: those in host memory, and those on accelerators."""
-        shards = np.unique(np.concatenate([table.shards for table in tables]))
+        runs_by_shard = np.bincount(np.concatenate([table.shards for table in tables]))
+        shards = np.flatnonzero(runs_by_shard)
         in_host_memory: list[Batch] = []
         on_devices: list[Batch] = []
         for batch in self._tree.batches:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
-import zstandard
 
 from jaxrefit.core.errors import CorruptError, InputError
-from jaxrefit.wire.zstd import decompress
+from jaxrefit.wire import zstd
 
 FORMAT_VERSION = 1
 MAX_INDEX_BYTES = 2**26
@@ -36,13 +36,13 @@ def pieces(
     kind: str, index: dict[str, Any], data: Sequence[np.ndarray] = ()
 ) -> list[bytes | memoryview]:
     """A container that is not yet joined: its head, views of the data, and its checksum."""
-    text = json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
+    text = _to_json(kind, index)
     if len(text) > MAX_INDEX_BYTES:
         raise InputError(
             f"A {kind}'s index may take {MAX_INDEX_BYTES} bytes, and this one needs {len(text)}. "
             "Send fewer leaves at a time."
         )
-    packed = zstandard.ZstdCompressor(level=5).compress(text)
+    packed = zstd.compress_text(text)
     header = json.dumps(_header(kind, len(packed), sum(map(len, data))), separators=(",", ":"))
     header += " " * (-len(header) % 8)
     head = len(header).to_bytes(8, "little") + header.encode() + packed
@@ -78,8 +78,8 @@ def read_head(kind: str, start: bytes | memoryview, size: int, name: str) -> tup
         expected = _header(kind, index_end - header_end, data_size(size, index_end))
         if header != expected or not header_end < index_end <= len(body):
             raise ValueError("its tensors are not those of a container")
-        text = decompress(body[header_end:index_end], range(1, MAX_INDEX_BYTES + 1), name)
-        return json.loads(text), index_end
+        text = zstd.decompress(body[header_end:index_end], range(1, MAX_INDEX_BYTES + 1), name)
+        return _from_json(kind, text), index_end
     except CorruptError:
         raise
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -100,6 +100,18 @@ def _checksum_of(body: Sequence[bytes | memoryview]) -> bytes:
     for piece in body:
         checksum.update(piece)  # It releases the GIL.
     return checksum.digest()
+
+
+def _to_json(kind: str, index: dict[str, Any]) -> bytes:
+    # A part's index is thousands of numbers, for which msgspec is several times as quick. The other
+    # kinds hold users' text, whose lone surrogates only `json` takes.
+    if kind == "part":
+        return msgspec.json.encode(index)
+    return json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
+
+
+def _from_json(kind: str, text: bytes) -> Any:
+    return msgspec.json.decode(text) if kind == "part" else json.loads(text)
 
 
 def _label(kind: str) -> str:

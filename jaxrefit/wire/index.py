@@ -102,15 +102,15 @@ def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row
     rows = []
     offset = 0
     stored = msgspec.convert(index["tiles"], _StoredTiles)
-    kinds: dict[_Counts, tuple[Shape, np.dtype]] = {}  # Many tiles have the same leaves.
+    last_leaves = None
     for codec, leaves, start, shape, count, size, checksum in stored:
-        if leaves not in kinds:
-            kinds[leaves] = _kind_of(schema, leaves)
-        leaf_shape, dtype = kinds[leaves]
+        if leaves != last_leaves:  # The tiles of the same leaves lie side by side.
+            leaf_shape, dtype = _kind_of(schema, leaves)
+            last_leaves = leaves
         for first, length, end in zip(start, shape, leaf_shape, strict=True):
             if first + length > end:
                 raise ValueError("a tile lies outside its leaves")
-        region = Region(leaves, start, shape)
+        region = Region(last_leaves, start, shape)
         check_tile(codec, region, count, size, dtype)
         rows.append((offset, Row(codec, region, count, size, checksum)))
         offset += size

@@ -4,7 +4,6 @@
 handles many tiles.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -69,13 +68,14 @@ def unpack(tiles: Sequence[Tile], layout: Layout) -> Table:
 def place(changes: Changes, layout: Layout) -> Table:
     """The table of those of some changes that lie in a layout's shards."""
     regions = changes.regions
-    leaves = np.fromiter(itertools.chain.from_iterable(x.leaves for x in regions), np.int64)
-    first_leaves = np.cumsum([0, *(len(region.leaves) for region in regions)], dtype=np.int64)
+    leaves, first_leaves, end_leaves = _leaves_of(regions)
     tile_boxes = boxes.as_array([(region.start, region.shape) for region in regions], layout.axes)
 
     # Every run has a change, and comes from one leaf of one tile and one of that leaf's shards.
     room = changes.positions.size * layout.most_copies + 1
-    pairs = int((layout.first_holders[leaves + 1] - layout.first_holders[leaves]).sum())
+    holders_before = np.zeros(leaves.size + 1, np.int64)
+    holders_before[1:] = (layout.first_holders[leaves + 1] - layout.first_holders[leaves]).cumsum()
+    pairs = int((holders_before[end_leaves] - holders_before[first_leaves]).sum())
     shards = np.empty(min(pairs, room), np.int64)
     ends = np.empty_like(shards)
     indices = np.empty(room, layout.index_dtype)
@@ -84,6 +84,7 @@ def place(changes: Changes, layout: Layout) -> Table:
         tile_boxes,
         changes.ends,
         first_leaves,
+        end_leaves,
         leaves,
         changes.positions,
         changes.diffs,
@@ -98,3 +99,19 @@ def place(changes: Changes, layout: Layout) -> Table:
         diffs,
     )
     return Table.end_to_end(shards[:runs], ends[:runs], indices, diffs)
+
+
+def _leaves_of(regions: Sequence[Region]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A list of the leaves of some regions, and where each region's begin and end in it."""
+    leaves: list[int] = []
+    firsts = []
+    ends = []
+    last = None
+    for region in regions:
+        if region.leaves != last:  # The cells of the same leaves lie side by side.
+            last = region.leaves
+            first = len(leaves)
+            leaves += last
+        firsts.append(first)
+        ends.append(len(leaves))
+    return np.array(leaves, np.int64), np.array(firsts, np.int64), np.array(ends, np.int64)

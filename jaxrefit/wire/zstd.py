@@ -22,6 +22,7 @@ class _Contexts(threading.local):
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
+        self.text_compressor = zstandard.ZstdCompressor(level=5)
         self.decompressor = zstandard.ZstdDecompressor()
 
 
@@ -37,6 +38,11 @@ def compress(data: np.ndarray, plane_size: int) -> bytes:
         pieces += (stream.flush(_END_OF_BLOCK), stream.compress(view[start : start + plane_size]))
     pieces.append(stream.flush())
     return b"".join(pieces)
+
+
+def compress_text(text: bytes) -> bytes:
+    """One frame, for JSON, which has many repeats."""
+    return _contexts.text_compressor.compress(text)
 
 
 def decompress(frame: memoryview, sizes: Sequence[int], what: str) -> bytes:

@@ -129,6 +129,7 @@ def place_in_shards(
     tile_boxes: np.ndarray,
     tile_ends: np.ndarray,
     first_leaves: np.ndarray,
+    end_leaves: np.ndarray,
     leaves: np.ndarray,
     positions: np.ndarray,
     tile_diffs: np.ndarray,
@@ -150,7 +151,8 @@ def place_in_shards(
     Args:
         tile_boxes: The box of each tile.
         tile_ends: The end of each tile's ``positions`` and ``tile_diffs``.
-        first_leaves: The first of each tile's ``leaves``, and then the end of the last.
+        first_leaves: The first of each tile's ``leaves``.
+        end_leaves: Their end.
         first_holders: With the next four, as in ``Layout``.
         shards: Gets the shard of each run.
         ends: Gets the end of each run.
@@ -162,7 +164,7 @@ def place_in_shards(
         volume = 1
         for axis in range(tile_boxes.shape[2]):
             volume *= tile_boxes[tile, LENGTH, axis]
-        for place in range(first_leaves[tile + 1] - first_leaves[tile]):
+        for place in range(end_leaves[tile] - first_leaves[tile]):
             leaf = leaves[first_leaves[tile] + place]
             start = end
             end = _first_from(positions, start, tile_ends[tile], (place + 1) * volume)
