@@ -62,8 +62,10 @@ def gcs_bucket():
         pytest.MonkeyPatch.context() as patch,
     ):
         try:
-            _isolate(patch, {"STORAGE_EMULATOR_HOST": address, "TENSORSTORE_GCS_HTTP_URL": address})
-            patch.setenv("TENSORSTORE_GCS_BACKEND", "gcs")  # Or plain Orbax would ask Google.
+            _isolate(patch, {"STORAGE_EMULATOR_HOST": address})
+            # Without these two, plain Orbax would ask Google.
+            patch.setenv("TENSORSTORE_GCS_HTTP_URL", address)
+            patch.setenv("TENSORSTORE_GCS_BACKEND", "gcs")
             while not _is_listening(_emulator_port):
                 assert emulator.poll() is None, "The emulator did not start. Use make test-gcs."
                 time.sleep(0.05)

@@ -7,7 +7,6 @@ reach the host that way, where they are verified before any device gets them.
 """
 
 import contextlib
-import functools
 import math
 import re
 import uuid
@@ -21,7 +20,7 @@ import numpy as np
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core.boxes import Box, host_zeros, slices
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError
-from jaxrefit.files.access import read_limited
+from jaxrefit.files.access import on_a_disk, read_limited
 from jaxrefit.files.buckets import BucketPath, Location
 
 if TYPE_CHECKING:
@@ -37,6 +36,9 @@ _JOINED_READS = {
     "experimental_read_coalescing_merged_bytes": 2**26,
     "experimental_read_coalescing_interval": "1ms",
 }
+_CACHE: dict[str, Any] = {"cache_pool": {"total_bytes_limit": 2**27}}
+# As in Orbax, the arrays' metadata lies in a single node, which one request reads.
+_ONE_NODE = {"config": {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}}
 # The statuses with which TensorStore reports a fault of the store, and not of the data.
 _STORE_FAULTS = (
     "UNAVAILABLE",
@@ -67,9 +69,13 @@ class ArrayStore:
         use_zarr3: bool = True,
         is_sparse: bool = False,
     ) -> None:
-        self._directory, self._index, self._use_ocdbt = directory, index, use_ocdbt
+        self._directory = directory
+        self._index = index
+        self._use_ocdbt = use_ocdbt
         driver = "zarr3" if use_zarr3 else "zarr"
         self._spec = {"driver": driver, "fill_missing_data_reads": is_sparse}
+        self._files: dict[str, Any] | None = None  # What `_kvstore` was opened with.
+        self._kvstore: Any = None
 
     def open(self, name: str, **constraints: Any) -> Any:
         """A future of the array's ``TensorStore``."""
@@ -80,14 +86,21 @@ class ArrayStore:
             self._spec, kvstore=kvstore, open=True, read=True, recheck_cached=False, **constraints
         )
 
-    @functools.cached_property
+    @property
     def kvstore(self) -> Any:
+        """It is opened again whenever a bucket's token has been renewed."""
         import tensorstore as ts
 
-        if not self._use_ocdbt:
-            return ts.KvStore.open(_files_spec(self._directory), context=_context()).result()
-        index = self._index or read_limited(self._directory / INDEX_FILE, MAX_INDEX_BYTES)
-        return _Database(self._directory, _context(), index).kvstore
+        files = _files_spec(self._directory)
+        if files != self._files:
+            if self._use_ocdbt:
+                index = self._index or read_limited(self._directory / INDEX_FILE, MAX_INDEX_BYTES)
+                options = _JOINED_READS if isinstance(self._directory, BucketPath) else {}
+                self._kvstore, _ = _open_database(files, _context(), index, _CACHE | options)
+            else:
+                self._kvstore = ts.KvStore.open(files, context=_context()).result()
+            self._files = files
+        return self._kvstore
 
 
 class ZarrArray(NamedTuple):
@@ -95,41 +108,24 @@ class ZarrArray(NamedTuple):
     name: str
 
 
-class _Database:
-    """An OCDBT database whose files are in ``directory``, and whose manifest is in memory.
+_Wanted = Mapping[str, tuple[ZarrArray, Entry, Sequence[Box]]]
 
-    So writing to it only adds files under ``folder``, and no reader sees them until its ``index``
-    has been stored.
+
+def _open_database(
+    files: dict[str, Any], context: Any, index: bytes | None, options: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    """An OCDBT database, and the store in memory that holds its manifest.
+
+    So writing to it only adds files, which no reader sees until that manifest has been stored.
     """
+    import tensorstore as ts
 
-    def __init__(
-        self, directory: Location, context: Any, index: bytes | None = None, folder: str = ""
-    ) -> None:
-        import tensorstore as ts
-
-        memory = {"driver": "memory", "path": f"{uuid.uuid4().hex}/"}
-        self._memory = ts.KvStore.open(memory, context=context).result()
-        if index is not None:
-            self._memory[INDEX_FILE] = index
-        spec: dict[str, Any] = {
-            "driver": "ocdbt",
-            "base": _files_spec(directory),
-            "manifest": memory,
-        }
-        if folder:
-            kinds = ("value_data", "btree_node_data", "version_tree_node_data")
-            spec |= {f"{kind}_prefix": f"{folder}/" for kind in kinds}
-            # As in Orbax, the arrays' metadata lies in a single node, which one request reads.
-            spec["config"] = {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
-        else:
-            spec["cache_pool"] = {"total_bytes_limit": 2**27}
-            if isinstance(directory, BucketPath):
-                spec |= _JOINED_READS
-        self.kvstore = ts.KvStore.open(spec, context=context).result()
-
-    @property
-    def index(self) -> bytes:
-        return self._memory.read(INDEX_FILE).result().value
+    in_memory = {"driver": "memory", "path": f"{uuid.uuid4().hex}/"}
+    memory = ts.KvStore.open(in_memory, context=context).result()
+    if index is not None:
+        memory[INDEX_FILE] = index
+    spec = {"driver": "ocdbt", "base": files, "manifest": in_memory, **options}
+    return ts.KvStore.open(spec, context=context).result(), memory
 
 
 def _files_spec(directory: Location) -> dict[str, Any]:
@@ -178,21 +174,41 @@ def merge_indexes(
 
     if len(databases) == 1 and databases[0][0] == directory:
         return databases[0][1]
-    with writing():
+    nodes = f"{folder}/index-{uuid.uuid4().hex[:12]}/"
+    kinds = ("value_data", "btree_node_data", "version_tree_node_data")
+    options = _ONE_NODE | {f"{kind}_prefix": nodes for kind in kinds}
+    with writing(), on_a_disk(directory / nodes) as scratch:
+        # TensorStore only ever reads a bucket, so the new nodes go to a local folder.
+        layers = [{"base": _files_spec(directory)}, {"prefix": nodes, "base": _files_spec(scratch)}]
+        files = {"driver": "kvstack", "layers": layers}
         context = _context()  # Only databases of one context can be merged.
-        merged = _Database(directory, context, folder=folder)
+        merged, memory = _open_database(files, context, None, options)
         with ts.Transaction(atomic=True) as transaction:
-            target = merged.kvstore.with_transaction(transaction)
-            parts = [_Database(place, context, index).kvstore for place, index in databases]
-            for copied in [part.experimental_copy_range_to(target) for part in parts]:
+            copies = []
+            for place, index in databases:
+                path = f"{place}/".removeprefix(f"{directory}/")
+                part, _ = _open_database(files | {"path": path}, context, index, _CACHE)
+                copies.append(part.experimental_copy_range_to(merged.with_transaction(transaction)))
+            for copied in copies:
                 copied.result()
-        return merged.index
+        return memory[INDEX_FILE]
 
 
-def read(
-    path: Location, wanted: Mapping[str, tuple[ZarrArray, Entry, Sequence[Box]]]
-) -> Iterator[tuple[str, dict[Box, np.ndarray]]]:
+def read(path: Location, wanted: _Wanted) -> Iterator[tuple[str, dict[Box, np.ndarray]]]:
     """Starts to read boxes of some arrays, and yields those of each as they arrive, unverified."""
+    unread = dict(wanted)
+    files = _files_spec(path)
+    try:
+        for key, found in _read(path, wanted):
+            del unread[key]
+            yield key, found
+    except StoreError:
+        if _files_spec(path) == files:
+            raise
+        yield from _read(path, unread)  # The bucket's token ran out meanwhile.
+
+
+def _read(path: Location, wanted: _Wanted) -> Iterator[tuple[str, dict[Box, np.ndarray]]]:
     import tensorstore as ts
 
     with reading(path):
@@ -230,7 +246,7 @@ def batches(items: Mapping[str, T], size_of: Callable[[T], int]) -> list[dict[st
 
 @contextlib.contextmanager
 def reading(path: Location, key: str | None = None) -> Iterator[None]:
-    """Turns TensorStore's errors into jaxrefit's."""
+    """Turns TensorStore's errors into jaxrefit's. The originals may show a token, so they go."""
     where = "" if key is None else f" at {key}"
     try:
         yield
@@ -238,11 +254,11 @@ def reading(path: Location, key: str | None = None) -> Iterator[None]:
         raise
     except (IndexError, OSError, RuntimeError, ValueError) as error:
         if str(error).startswith(_STORE_FAULTS):
-            raise StoreError(f"{path} could not be read{where}: {_reason(error)}") from error
+            raise StoreError(f"{path} could not be read{where}: {_reason(error)}") from None
         raise CorruptError(
             f"{path} is damaged or unreadable{where}: {_reason(error)}\n"
             "Copy the checkpoint again, or load an earlier one."
-        ) from error
+        ) from None
 
 
 @contextlib.contextmanager
@@ -257,4 +273,5 @@ def writing() -> Iterator[None]:
 
 def _reason(error: BaseException) -> str:
     """The message, without the specs and source lines that TensorStore appends."""
-    return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    message = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    return re.sub(r'Bearer [^"]+', "Bearer ...", message)

@@ -30,7 +30,7 @@ from jaxrefit.checkpoint.orbax_compat import ITEM
 from jaxrefit.core.boxes import Box, box_of, whole
 from jaxrefit.core.progress import progress
 from jaxrefit.core.threads import Job, in_parallel
-from jaxrefit.files.access import flush, upload
+from jaxrefit.files.access import flush, on_a_disk
 from jaxrefit.files.buckets import Location
 
 _CHUNK_BYTES = 2**25  # Large shards are cut up, so that they are compressed in parallel.
@@ -129,7 +129,8 @@ class PendingArrays:
         return digests
 
     def _write(self, batch: _Batch) -> dict[str, int]:
-        with _on_a_disk(batch.gate.path) as destination:
+        # Orbax cannot write to S3, and would reach Cloud Storage through clients of its own.
+        with on_a_disk(batch.gate.path) as destination:
             batch.gate.opened.set_result(destination)
             digests = shard_digests({key: self.shards[key] for key in batch.keys})
             for future in batch.futures:
@@ -154,21 +155,6 @@ def _own_shards(array: Array) -> dict[Box, np.ndarray]:
         return {whole(array.shape): array}
     first = [shard for shard in array.addressable_shards if shard.replica_id == 0]
     return {box_of(shard.index, array.shape): np.asarray(shard.data) for shard in first}
-
-
-@contextlib.contextmanager
-def _on_a_disk(folder: Location) -> Iterator[Path]:
-    """``folder``, or for one in a bucket, a local folder that is then uploaded to it.
-
-    Orbax cannot write to S3, and would reach Cloud Storage through clients of its own.
-    """
-    if isinstance(folder, Path):
-        yield folder
-        flush(folder)
-        return
-    with tempfile.TemporaryDirectory(prefix=folder.parent.name) as scratch:
-        yield Path(scratch)
-        upload(Path(scratch), folder)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
@@ -117,6 +118,18 @@ def upload(source: Path, destination: BucketPath) -> None:
 
     files = [file for file in source.rglob("*") if file.is_file()]
     list(in_parallel([(0, functools.partial(send, file)) for file in files], 0, most=8))
+
+
+@contextlib.contextmanager
+def on_a_disk(folder: Location) -> Iterator[Path]:
+    """``folder``, or for one in a bucket, a local folder that is then uploaded to it."""
+    if isinstance(folder, Path):
+        yield folder
+        flush(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix=folder.parent.name) as scratch:
+        yield Path(scratch)
+        upload(Path(scratch), folder)
 
 
 def move(source: Location, destination: Location) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from jaxrefit.core.errors import InputError, RefitError, StoreError
+from jaxrefit.core.errors import RefitError, StoreError
 from jaxrefit.core.threads import in_parallel
 from jaxrefit.files import cloud
 
@@ -66,7 +66,7 @@ class Bucket(Protocol):
         """Deletes those of the objects that exist."""
 
     def tensorstore_spec(self) -> dict[str, Any]:
-        """The spec with which TensorStore opens the bucket."""
+        """The spec with which TensorStore reads the bucket. It may hold a token, which expires."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,7 +238,8 @@ class _GoogleBucket:
 
     @property
     def _bucket(self) -> Any:
-        return _google_bucket(self._name, self._emulator, os.getpid())
+        client, _ = _google_client(self._name, self._emulator, os.getpid())
+        return client.bucket(self._name)
 
     def children(self, prefix: str) -> list[str]:
         with self._errors(prefix):
@@ -301,12 +302,23 @@ class _GoogleBucket:
         _for_each(delete_one, keys)
 
     def tensorstore_spec(self) -> dict[str, Any]:
-        if "STORAGE_EMULATOR_HOST" in os.environ and "TENSORSTORE_GCS_HTTP_URL" not in os.environ:
-            raise InputError(
-                f"gs://{self._name}: STORAGE_EMULATOR_HOST is set, but the arrays would go to "
-                "Cloud Storage itself. Set TENSORSTORE_GCS_HTTP_URL to the same address."
-            )
-        return {"driver": "gcs", "bucket": self._name, "gcs_request_retries": {"max_retries": 10}}
+        """Plain HTTP, with this client's address and token.
+
+        TensorStore's own driver would sign in by itself, and knows fewer kinds of credentials.
+        """
+        from google.auth.transport.requests import Request
+
+        headers: dict[str, str] = {}
+        with self._errors(""):
+            client, credentials = _google_client(self._name, self._emulator, os.getpid())
+            if credentials is not None:
+                credentials.before_request(Request(), "GET", client.api_endpoint, headers)
+        return {
+            "driver": "http",
+            "base_url": f"{client.api_endpoint}/{self._name}",
+            "headers": [f"{name}: {value}" for name, value in headers.items()],
+            "http_request_retries": {"max_retries": 10},
+        }
 
     @contextlib.contextmanager
     def _errors(self, key: str) -> Iterator[None]:
@@ -333,12 +345,15 @@ class _GoogleBucket:
 
 
 @functools.cache
-def _google_bucket(name: str, emulator: str | None, process: int) -> Any:
-    """Signing in is slow, so it is done once. A forked child must not share the connections."""
+def _google_client(name: str, emulator: str | None, process: int) -> tuple[Any, Any]:
+    """A client and its credentials.
+
+    Signing in is slow, so it is done once. A forked child must not share the connections.
+    """
     from google.cloud import storage
 
     credentials = None if emulator else cloud.google_credentials(f"gs://{name}")
-    return storage.Client(project=None, credentials=credentials).bucket(name)
+    return storage.Client(project=None, credentials=credentials), credentials
 
 
 class _S3Bucket:
