@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 from jaxrefit.arrays.weights import clone_modules, flatten
 from jaxrefit.checkpoint.hf_names import can_cast
 from jaxrefit.core.errors import InputError, MismatchError
+from jaxrefit.core.patterns import Pattern, Patterns, chosen, patterns_of
 from jaxrefit.core.schema import LeafInfo, Schema
-from jaxrefit.export.names import Named, Pattern, Patterns, chosen, patterns_of
+from jaxrefit.export.names import Named
 from jaxrefit.sync.narrowing import Narrowing
 
 Transform = Callable[[Any], Any]

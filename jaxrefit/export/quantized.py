@@ -16,9 +16,10 @@ from jaxrefit.arrays.weights import flatten
 from jaxrefit.checkpoint.hf_names import can_cast
 from jaxrefit.core.dtypes import DTYPES, Shape
 from jaxrefit.core.errors import MismatchError, check_count, listed, one_sided
+from jaxrefit.core.patterns import Patterns, chosen, patterns_of
 from jaxrefit.core.progress import progress
 from jaxrefit.export.mapping import Transform, converted, label
-from jaxrefit.export.names import Named, Patterns, chosen, nested, patterns_of
+from jaxrefit.export.names import Named, nested
 from jaxrefit.export.trees import choose_matrices
 from jaxrefit.files.access import resolve
 from jaxrefit.files.buckets import PathLike

@@ -17,8 +17,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxrefit.arrays.sharding import num_shards
 from jaxrefit.core.dtypes import DTYPES, Shape
 from jaxrefit.core.errors import InputError, check_count
+from jaxrefit.core.patterns import Pattern, Patterns, patterns_of
 from jaxrefit.export.mapping import Transform, each_leaf, label
-from jaxrefit.export.names import Named, Pattern, Patterns, patterns_of
+from jaxrefit.export.names import Named
 
 
 def unstack(prefix: str, *, axis: int = 0) -> Transform:

@@ -12,13 +12,13 @@ import numpy as np
 from jaxrefit.arrays.jax_compat import PyTree
 from jaxrefit.core.dtypes import DTYPES
 from jaxrefit.core.errors import InputError, MismatchError, check_choice, check_count
+from jaxrefit.core.patterns import Patterns
 from jaxrefit.core.reports import Table, Tabular
 from jaxrefit.export.formats.directory import FeedDirectory, FeedRecord
 from jaxrefit.export.formats.hf import TreeSubscriber
 from jaxrefit.export.formats.model import Model, ServerCopy, checksum_of, integers_of
 from jaxrefit.export.formats.servers import FORMATS, Change
 from jaxrefit.export.mapping import Transform
-from jaxrefit.export.names import Patterns
 from jaxrefit.files.access import local_path, reporting
 from jaxrefit.hf import directory as hf_directory
 from jaxrefit.store.backends import StoreLocation

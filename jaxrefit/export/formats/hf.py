@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxrefit.arrays.tree import Tree
 from jaxrefit.core.errors import InputError, check_count, check_flag
+from jaxrefit.core.patterns import Patterns
 from jaxrefit.core.schema import Schema
 from jaxrefit.export.formats.model import Model, check_distinct, host_leaves
 from jaxrefit.export.mapping import Transform
-from jaxrefit.export.names import Patterns, nested
+from jaxrefit.export.names import nested
 from jaxrefit.files.access import Location, reporting, resolve
 from jaxrefit.hf import directory as hf_directory
 from jaxrefit.hf.ties import is_head

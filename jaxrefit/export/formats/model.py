@@ -16,8 +16,8 @@ from jaxrefit.arrays.transfers import to_host
 from jaxrefit.arrays.tree import Tree
 from jaxrefit.core.dtypes import host_words
 from jaxrefit.core.errors import MismatchError
+from jaxrefit.core.patterns import Patterns, chosen, patterns_of
 from jaxrefit.core.progress import progress
-from jaxrefit.export.names import Patterns, chosen, patterns_of
 from jaxrefit.files.access import Location, read_json, resolve
 from jaxrefit.hf import directory as hf_directory
 from jaxrefit.hf.quantized import check_scale_format
