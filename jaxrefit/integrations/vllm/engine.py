@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from concurrent import futures
 from typing import Any
 
 import msgspec
@@ -88,7 +87,8 @@ class StoreEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
             and frozen_names(old.frozen, self._loader.tensors) == frozen
         )
         if not (has_same_weights and old is not None and _same_access(old, init_info)):
-            futures.wait([self._job] if self._job else [])  # It is using the all-gather.
+            if self._job is not None:
+                self._job.wait()  # It is using the all-gather.
             copy = HostCopy(init_info, self._loader, self._host) if self._host.is_keeper else None
             self._free_copy()
             self._copy = copy
@@ -148,7 +148,8 @@ class StoreEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
             return
 
         def stage() -> Staged:
-            futures.wait([earlier] if earlier else [])
+            if earlier is not None:
+                earlier.wait()
             return copy.stage(version)
 
         self._job = Job(stage, daemon=True)

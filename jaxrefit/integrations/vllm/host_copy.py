@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import Collection, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
@@ -14,10 +13,12 @@ from vllm.distributed.weight_transfer.base import WeightTransferInitInfo
 
 from jaxrefit.core.boxes import address_of
 from jaxrefit.core.dtypes import DTYPES, is_float
-from jaxrefit.core.errors import InputError, MismatchError
+from jaxrefit.core.errors import MismatchError
+from jaxrefit.core.patterns import chosen, patterns_of
 from jaxrefit.core.schema import Schema
 from jaxrefit.files.safetensors_io import TensorInfo
 from jaxrefit.hf.adapters import are_adapters
+from jaxrefit.hf.quantized import check_scale_format
 from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error, twins_of
 from jaxrefit.integrations.vllm.digest import host_digest
 from jaxrefit.integrations.vllm.loader import ModelLoader
@@ -100,6 +101,9 @@ class HostCopy(HostSubscriber):
         for name, (first, *others) in self._sources.items():
             if any((sums[leaf] != sums[first]).any() for leaf in others):
                 raise tie_error(name, self._ties, "The server's checkpoint")
+        for name, buffers in held.buffers.items():
+            for buffer in buffers:
+                check_scale_format(self._loader.config, name, buffer.values)
         run = self._chain.run_id()
         return Staged(self._manifest, run, self._offer(Target.of(self._manifest), held.buffers))
 
@@ -207,18 +211,7 @@ class HostCopy(HostSubscriber):
 
 
 def frozen_names(patterns: str | list[str] | None, names: Collection[str]) -> set[str]:
-    """The names that the patterns match. A pattern is a whole name, with ``*`` for any text."""
-    frozen: set[str] = set()
-    for pattern in patterns if isinstance(patterns, list) else [patterns] if patterns else []:
-        expression = re.compile(".*".join(map(re.escape, str(pattern).split("*"))))
-        found = set(filter(expression.fullmatch, names))
-        if not found:
-            raise InputError(
-                f"frozen: {pattern!r} matches none of the checkpoint's names, such as "
-                f"{sorted(names)[:3]}. A pattern is a whole name, with * for any text."
-            )
-        frozen |= found
-    return frozen
+    return set(chosen(patterns_of(patterns, "frozen"), names)) if patterns else set()
 
 
 def _digest(buffer: Buffer) -> int:

@@ -56,6 +56,26 @@ def test_a_block_wise_checkpoint_follows_a_float_trainer_by_its_changed_codes(tm
         assert tiny.generate(server)["usage"]["completion_tokens"] == 4
 
 
+def test_scales_that_a_ue8m0_server_would_round_are_refused_before_the_pause(tmp_path):
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}
+    config = tiny.DENSE | {"quantization_config": scheme | {"weight_block_size": [128, 128]}}
+    unrounded = flattened(jr.export.fp8_blocks()(tiny.weights_of(config)))
+    rounded = dict(unrounded)
+    for name in filter(lambda name: name.endswith("_scale_inv"), unrounded):
+        rounded[name] = np.exp2(np.ceil(np.log2(unrounded[name])))
+    jr.checkpoint.save_hf(tmp_path / "model", rounded, config=config)
+    with (
+        Server(tmp_path / "model", tmp_path / "log", *tiny.OPTIONS) as server,
+        jr.Publisher(tmp_path / "store") as publisher,
+    ):
+        at_start = server.checksums()
+        publisher.publish(unrounded)
+        assert "expected powers of two" in follow(tmp_path / "store", server, status=1)
+        assert server.checksums() == at_start
+        publisher.publish(rounded)
+        assert "serves version 1" in follow(tmp_path / "store", server)
+
+
 def flattened(tree):
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(x, simple=True, separator="."): np.asarray(y) for x, y in leaves}
