@@ -24,7 +24,5 @@ refit:
 
 trainer:
   mesh: {data: 2}
-  # XLA's CPU backend has a thread for each core. With only two, this step's all-reduces deadlock.
-  env: {PJRT_NPROC: "8"}
 rollout:
   mesh: {model: 3}

@@ -7,6 +7,7 @@ Weights reach the rollout in one of two forms:
 """
 
 import hashlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,10 @@ def make_mesh(role: str, process: Process) -> Mesh:
     jax.config.update("jax_platforms", "cpu" if platform == "cpu" else f"{platform},cpu")
     if platform == "cpu":
         jax.config.update("jax_num_cpu_devices", count)
+        if count > 1:
+            # XLA starts a thread for each core or device. A collective blocks one thread on each
+            # device, so with that few, two collectives that run at once can deadlock.
+            os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 4 * count)))
     try:
         devices = jax.devices(platform)
     except RuntimeError as error:
