@@ -15,13 +15,16 @@ from benchmarks.vllm import pause_to_update, stage
 from tests.integrations.vllm import tiny, trainer
 from tests.integrations.vllm.serving import Server
 
-CONFIG = tiny.DENSE | {
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 8,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-}
+
+def config_of(width: int) -> dict[str, object]:
+    """Eight layers. Qwen3-0.6B has a width of 1,024, and Qwen3-1.7B one of 2,048."""
+    return tiny.DENSE | {
+        "hidden_size": width,
+        "intermediate_size": 3 * width,
+        "num_hidden_layers": 8,
+        "num_attention_heads": width // 64,
+        "num_key_value_heads": width // 64,
+    }
 
 
 def pause_to_reload(server: Server) -> float:
@@ -32,13 +35,11 @@ def pause_to_reload(server: Server) -> float:
     return time.perf_counter() - started
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8)
+def measure(width: int, num_steps: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         model = root / "model"
-        steps = trainer.train_for_fp8(model, CONFIG, parser.parse_args().steps)
+        steps = trainer.train_for_fp8(model, config_of(width), num_steps)
         with jr.Publisher(root / "store", export=jr.export.quantize_like(model)) as publisher:
             _, *reports = [publisher.publish(floats) for floats in steps]
         with (
@@ -61,7 +62,17 @@ def main() -> None:
                 times = f"{1000 * reloads[-1]:.0f} | {1000 * pauses[-1]:.0f}"
                 print(f"| {report.version} | {report.changed / report.total:.3%} | {times} |")
     ratio = statistics.median(pauses) / statistics.median(reloads)
-    print(f"\njaxrefit takes {ratio:.2f} of the median pause of a whole reload.")
+    size = f"{reports[0].dense_bytes / 1e6:.0f} MB"
+    print(f"\nAt {size}, jaxrefit takes {ratio:.2f} of the median pause of a whole reload.\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--widths", type=int, nargs="+", default=[1024, 2048])
+    arguments = parser.parse_args()
+    for width in arguments.widths:
+        measure(width, arguments.steps)
 
 
 if __name__ == "__main__":
