@@ -44,7 +44,9 @@ test-pythons:
 	test -z "$$failed" || { echo "Failed on Python:$$failed" >&2; exit 1; }
 
 test-install: setup
-	$(BIN)/pytest -m install tests/test_packaging.py $(ARGS)
+	$(call require_python,3.11,311)
+	$(call require_python,3.12,312)
+	PYTHON311="$(PYTHON311)" PYTHON312="$(PYTHON312)" $(BIN)/pytest -m install tests/test_packaging.py $(ARGS)
 
 $(VENV)/.oracles: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev,oracles]'

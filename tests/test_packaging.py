@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -15,6 +14,8 @@ import jaxrefit as jr
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = sorted(ROOT.glob("configs/*.yaml"))
+# Without this capability, even root cannot write to a read-only directory.
+AS_A_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 REFIT = """
 import importlib.util, sys
 import jax.numpy as jnp
@@ -75,24 +76,35 @@ def test_the_sdist_holds_the_tests_data_and_builds_the_same_wheel(wheel, tmp_pat
 
 
 @pytest.mark.install
-def test_it_works_outside_the_checkout_from_a_wheel_and_from_git(wheel, tmp_path):
+@pytest.mark.parametrize("python", ["PYTHON311", "PYTHON312"])
+def test_it_works_outside_the_checkout_from_a_wheel_and_from_git(python, wheel, tmp_path):
     """One environment serves all three installs. The one from git takes the last commit."""
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env["XDG_CACHE_HOME"] = str(tmp_path / "cache")  # The loops are cached there instead.
 
-    def call(program, *arguments, status=0):
-        command = [tmp_path / "venv" / "bin" / program, *arguments]
-        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    def call(program, *arguments, status=0, **variables):
+        command = [*AS_A_USER, tmp_path / "venv" / "bin" / program, *arguments]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=env | variables, capture_output=True, text=True
+        )
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 
     def assert_runs(name, steps):
-        output = call("jaxrefit", "run", name, f"steps={steps}")
+        (package,) = tmp_path.glob("venv/lib/*/site-packages/jaxrefit")
+        subprocess.run(["chmod", "-R", "a-w", package], check=True)
+        try:
+            write = f"open({str(package / 'new')!r}, 'w')"
+            assert "PermissionError" in call("python", "-c", write, status=1)
+            output = call("jaxrefit", "run", name, f"steps={steps}")
+        finally:
+            subprocess.run(["chmod", "-R", "u+w", package], check=True)
         assert f"config   {tmp_path / 'venv'}" in output
         assert f"Bit-identical at step {steps} " in output
 
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([os.environ[python], "-m", "venv", tmp_path / "venv"], check=True)
     call("pip", "install", wheel)
-    call("python", "-c", REFIT)
+    call("python", "-c", REFIT, NUMBA_CACHE_DIR=str(tmp_path / "loops"))
     assert "pip install 'jaxrefit[recipes]'" in call("jaxrefit", "run", "tiny", status=1)
 
     call("pip", "install", f"{wheel}[recipes]")
