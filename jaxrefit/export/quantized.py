@@ -117,12 +117,15 @@ class _Checkpoint:
         extra = {x for x in given.keys() - known if x.rpartition(".")[2] not in HELD}
         absent = self._floats.keys() - floats.keys()
         if absent or extra or problems:
+            advice = "Give them Hugging Face's names and shapes. frozen= names what they lack."
+            if any(weight.scales in extra for weight in self._weights.values()):
+                advice = "They are quantized already. Load them with load_hf(dequantize=True)."
             raise MismatchError(
                 f"{self._where}: the weights do not match the checkpoint:"
                 + one_sided(absent, "in the checkpoint, but not in the weights", extra)
                 + one_sided(extra, "in the weights, but not in the checkpoint")
                 + listed(problems)
-                + "\nGive them Hugging Face's names and shapes first. frozen= names what they lack."
+                + f"\n{advice}"
             )
         return floats
 

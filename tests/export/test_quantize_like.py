@@ -147,6 +147,7 @@ def test_weights_must_match_the_checkpoint_but_for_frozen_and_tied_ones(tmp_path
         (floats | {"lm_head.weight": normal(4, 4)}, "lm_head.weight: in the weights, but not"),
         (floats | {Q: floats[Q].T}, r"\(64, 40\) .*expected float32\[40, 64\]"),
         (floats | {Q: tensors[Q]}, "dtype float8_e4m3fn"),
+        (tensors, r"quantized already\. Load them with load_hf\(dequantize=True\)"),
         (floats | {Q: floats[Q] * np.nan}, "q_proj.weight: expected finite"),
     ]:
         with pytest.raises(jr.RefitError, match=message):

@@ -18,7 +18,7 @@ from jaxrefit.core.patterns import chosen, patterns_of
 from jaxrefit.core.schema import Schema
 from jaxrefit.files.safetensors_io import TensorInfo
 from jaxrefit.hf.adapters import are_adapters
-from jaxrefit.hf.quantized import check_scale_format
+from jaxrefit.hf.quantized import check_scale_format, quantization_config
 from jaxrefit.hf.ties import leaves_for_files, served_ties, tie_error, twins_of
 from jaxrefit.integrations.vllm.digest import host_digest
 from jaxrefit.integrations.vllm.loader import ModelLoader
@@ -34,6 +34,10 @@ logger = logging.getLogger(__name__)
 _ADVICE = (
     "The store must hold the tensors of the server's checkpoint. A Publisher's export= and dtype= "
     "can convert the weights, and frozen names the checkpoint's tensors that the store lacks."
+)
+_QUANTIZED_ADVICE = (
+    "The checkpoint is quantized, so end the Publisher's export= with "
+    "jaxrefit.export.quantize_like(checkpoint). frozen names the tensors that the store lacks."
 )
 _ADAPTER_ADVICE = "The store holds adapters alone. Give `jaxrefit follow` the option --adapter."
 _THREADS = 8  # For the passes over the copy, which memory bounds.
@@ -185,7 +189,9 @@ class HostCopy(HostSubscriber):
                 dtype = served_dtype
             files[name] = TensorInfo(meta.shape, dtype)
         frozen = {*self._frozen, *unused}
-        advice = _ADAPTER_ADVICE if are_adapters(leaves) else _ADVICE
+        advice = _QUANTIZED_ADVICE if quantization_config(loader.config) else _ADVICE
+        if are_adapters(leaves):
+            advice = _ADAPTER_ADVICE
         try:
             sources = leaves_for_files(schema, files, ties, frozen, "the checkpoint", advice)
         except MismatchError as error:
