@@ -126,6 +126,7 @@ def compile_side_by_side(
     if one_at_a_time:
         for job in jobs:
             job()
+            del job  # It may hold a batch, which must go before the next one is made.
     else:
         pool.run_all(functools.partial(as_on_this_thread, job) for job in jobs)
 

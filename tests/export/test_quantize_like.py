@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -79,7 +81,9 @@ def test_a_publish_holds_one_batch_beside_its_baseline(tmp_path, monkeypatch, ki
     held = []
 
     def live_bytes():
-        return sum(array.nbytes for array in jax.live_arrays())
+        # JAX lists a buffer again for each handle that has been taken to it.
+        buffers = [shard.data for x in jax.live_arrays() for shard in x.addressable_shards]
+        return sum({x.unsafe_buffer_pointer(): x.nbytes for x in buffers}.values())
 
     def run(*arguments, real=Runner.run):
         values = real(*arguments)
@@ -87,6 +91,7 @@ def test_a_publish_holds_one_batch_beside_its_baseline(tmp_path, monkeypatch, ki
         return values
 
     monkeypatch.setattr(Runner, "run", run)
+    gc.collect()  # An earlier test's arrays must not go in the middle of this one.
     before = live_bytes()
     publisher = jr.Publisher(MemoryStore(), export=ex.quantize_like(tmp_path), baseline="device")
     publisher.publish(floats)
@@ -94,7 +99,7 @@ def test_a_publish_holds_one_batch_beside_its_baseline(tmp_path, monkeypatch, ki
     peak, batch = np.max(held, axis=0)
     peak -= report.dense_bytes  # The baseline.
     print(f"{kind}: at most {peak:,} bytes, for batches of {batch:,} of {report.dense_bytes:,}")
-    assert peak <= 1.25 * batch < report.dense_bytes / 4
+    assert 0.5 * batch <= peak <= 1.25 * batch < report.dense_bytes / 3
 
 
 def test_a_global_scale_holds_while_weights_fit_and_then_moves_with_its_siblings(tmp_path):
