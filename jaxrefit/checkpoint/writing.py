@@ -34,7 +34,7 @@ from jaxrefit.files.access import flush, on_a_disk
 from jaxrefit.files.buckets import Location
 
 _CHUNK_BYTES = 2**25  # Large shards are cut up, so that they are compressed in parallel.
-_BUCKET_FILE_BYTES = 2**26  # Small files are uploaded in parallel.
+_BUCKET_FILE_BYTES = 2**24  # Small files are uploaded in parallel, and most in one request.
 
 
 class _Gate:
