@@ -245,7 +245,8 @@ def test_serving_goes_on_while_the_store_stalls(s3, monkeypatch, stalled):
         pass
     s3.requests.clear()
     assert_same_bits(sub.pull(held, version=version, donate=True), STATES[1])
-    assert (s3.requests, sub.ready()) == ([], None)
+    assert s3.requests == []
+    assert sub.ready() is None  # This may begin a poll, so it comes second.
 
 
 def test_wait_logs_an_outage_once_and_raises_a_refusal(s3, caplog):
