@@ -20,7 +20,7 @@ import numpy as np
 from jaxrefit.checkpoint.manifest import Entry
 from jaxrefit.core.boxes import Box, host_zeros, slices
 from jaxrefit.core.errors import CorruptError, InputError, RefitError, StoreError
-from jaxrefit.files.access import on_a_disk, read_limited
+from jaxrefit.files.access import flush, on_a_disk, read_limited
 from jaxrefit.files.buckets import BucketPath, Location
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class ArrayStore:
 
     @property
     def kvstore(self) -> Any:
-        """It is opened again whenever a bucket's token has been renewed."""
+        """The store of the arrays' keys, which is opened again when a bucket's token changes."""
         import tensorstore as ts
 
         files = _files_spec(self._directory)
@@ -191,6 +191,7 @@ def merge_indexes(
                 copies.append(part.experimental_copy_range_to(merged.with_transaction(transaction)))
             for copied in copies:
                 copied.result()
+        flush(directory / folder)  # The folder of the nodes is a new name in it.
         return memory[INDEX_FILE]
 
 
@@ -246,7 +247,7 @@ def batches(items: Mapping[str, T], size_of: Callable[[T], int]) -> list[dict[st
 
 @contextlib.contextmanager
 def reading(path: Location, key: str | None = None) -> Iterator[None]:
-    """Turns TensorStore's errors into jaxrefit's. The originals may show a token, so they go."""
+    """Turns TensorStore's errors into jaxrefit's, unchained because they may show a token."""
     where = "" if key is None else f" at {key}"
     try:
         yield
