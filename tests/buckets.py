@@ -74,6 +74,18 @@ def gcs_bucket():
             emulator.kill()
 
 
+def federated_credentials(folder, token_url):
+    """The content of a Google credentials file that gets its tokens from ``token_url``."""
+    (folder / "token").write_text("dummy")
+    return {
+        "type": "external_account",
+        "audience": "dummy",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": token_url,
+        "credential_source": {"file": str(folder / "token")},
+    }
+
+
 def _is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0

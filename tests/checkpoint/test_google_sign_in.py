@@ -13,7 +13,7 @@ import pytest
 
 import jaxrefit as jr
 from jaxrefit.files import buckets
-from tests.buckets import gcs_bucket
+from tests.buckets import federated_credentials, gcs_bucket
 from tests.no_cloud import CLOSED
 from tests.support import assert_same_bits, noise
 
@@ -69,14 +69,7 @@ def gateway(tmp_path):
         server.refused = 0
         server.before_array_read = lambda: None
         address = f"http://127.0.0.1:{server.server_port}"
-        (tmp_path / "token").write_text("dummy")
-        federated = {
-            "type": "external_account",
-            "audience": "dummy",
-            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
-            "token_url": f"{address}/exchange",
-            "credential_source": {"file": str(tmp_path / "token")},
-        }
+        federated = federated_credentials(tmp_path, f"{address}/exchange")
         (tmp_path / "credentials.json").write_text(json.dumps(federated))
         patch.delenv("STORAGE_EMULATOR_HOST")
         patch.setenv("https_proxy", f"http://{CLOSED}")  # No other request can leave the machine.

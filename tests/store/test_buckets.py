@@ -12,6 +12,7 @@ import pytest
 import jaxrefit as jr
 from benchmarks.services import mock_bucket
 from jaxrefit.store.backends import Store, is_permanent
+from tests.buckets import federated_credentials
 
 
 @pytest.mark.parametrize("name", ["trial#1", "run?sig=secret", "a%41", "a/../b", "a\tb"])
@@ -120,14 +121,7 @@ def google(monkeypatch, tmp_path):
     with mock_bucket("gs") as bucket:
         address = f"http://127.0.0.1:{bucket.server_port}"
         options = {"base_url": address, "client_options": {"allow_http": True}}
-        (tmp_path / "token").write_text("dummy")
-        federated = {
-            "type": "external_account",
-            "audience": "dummy",
-            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
-            "token_url": f"{address}/sign-in/exchange",
-            "credential_source": {"file": str(tmp_path / "token")},
-        }
+        federated = federated_credentials(tmp_path, f"{address}/sign-in/exchange")
         user = dict.fromkeys(["client_id", "client_secret", "refresh_token"], "dummy")
         impersonated = {
             "type": "impersonated_service_account",
