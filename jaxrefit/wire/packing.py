@@ -102,7 +102,7 @@ def place(changes: Changes, layout: Layout) -> Table:
 
 
 def _leaves_of(regions: Sequence[Region]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A list of the leaves of some regions, and where each region's begin and end in it."""
+    """One array of the leaves of some regions, with each region's start and end in that array."""
     leaves: list[int] = []
     firsts = []
     ends = []

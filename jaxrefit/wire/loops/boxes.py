@@ -151,8 +151,8 @@ def place_in_shards(
     Args:
         tile_boxes: The box of each tile.
         tile_ends: The end of each tile's ``positions`` and ``tile_diffs``.
-        first_leaves: The first of each tile's ``leaves``.
-        end_leaves: Their end.
+        first_leaves: Where each tile's leaves begin in ``leaves``.
+        end_leaves: Where they end.
         first_holders: With the next four, as in ``Layout``.
         shards: Gets the shard of each run.
         ends: Gets the end of each run.
