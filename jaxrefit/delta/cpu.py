@@ -23,6 +23,7 @@ from jaxrefit.delta.rounds import round_rows, rounds_of
 from jaxrefit.delta.selection import Findings, Selected
 from jaxrefit.replica.memory import cut_into_pieces, gains_of, group_pieces
 from jaxrefit.wire import loops
+from jaxrefit.wire.digest import add_sums
 from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Runs, Table
 
@@ -97,7 +98,7 @@ def select(
     findings.is_miscounted[shards[~are_exact]] = True
     np.add.at(findings.counts, shards, counts)
     np.add.at(findings.listed, shards, listed)
-    np.add.at(findings.gains, shards, gains)
+    add_sums(findings.gains, shards, gains)
     np.add.at(findings.rises, shards, rises)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxrefit.core import boxes, pool
 from jaxrefit.core.boxes import Box
 from jaxrefit.wire import loops
+from jaxrefit.wire.digest import add_sums
 from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Table
 
@@ -56,7 +57,7 @@ class HostMemory:
         gains = np.zeros((self.addresses.size, 2), np.uint32)
         found = pool.run_together([functools.partial(check_one, table) for table in tables])
         for table, by_run in zip(tables, found, strict=True):
-            np.add.at(gains, table.shards, by_run)
+            add_sums(gains, table.shards, by_run)
         return gains
 
     def find_new_words(self, table: Table) -> np.ndarray:
@@ -108,7 +109,7 @@ class HostMemory:
         jobs = group_pieces(sizes, _WORDS_OF_A_JOB)
         pool.run_together([functools.partial(add_up, some) for some in jobs])
         sums = np.zeros((shards.size, 2), np.uint32)
-        np.add.at(sums, owners, by_piece)
+        add_sums(sums, owners, by_piece)
         return sums
 
     def _view(self, shard: int, box: Box) -> np.ndarray:

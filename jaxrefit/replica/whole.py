@@ -9,6 +9,7 @@ from jaxrefit.core import boxes, pool
 from jaxrefit.core.boxes import Box
 from jaxrefit.core.progress import progress
 from jaxrefit.wire import loops, whole
+from jaxrefit.wire.digest import add_sums
 from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tiles import Tile
 
@@ -56,7 +57,7 @@ class WholeLeaves:
         sums = np.zeros((len(self._layout.shards), 2), np.uint32)
         tiles = progress(self._tiles, "checking an anchor", verbose=self.is_anchor)
         for shards, found in pool.run_in_order(functools.partial(self._sum, x) for x in tiles):
-            np.add.at(sums, shards, found)
+            add_sums(sums, shards, found)
         return sums
 
     def _sum(self, tile: Tile) -> tuple[np.ndarray, np.ndarray]:

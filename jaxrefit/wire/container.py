@@ -20,12 +20,23 @@ FORMAT_VERSION = 1
 MAX_INDEX_BYTES = 2**26
 _MAX_HEADER_BYTES = 1024
 _CHECKSUM_BYTES = 16
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 @dataclass(frozen=True)
 class Container:
     index: Any
     data: np.ndarray
+
+
+class Json(bytes):
+    """The text of a value. As a field of an index, it is not encoded again."""
+
+
+def to_json(value: Any) -> Json:
+    if isinstance(value, Json):
+        return value
+    return Json(_ENCODER.encode(value).encode())
 
 
 def write(kind: str, index: dict[str, Any], data: Sequence[np.ndarray] = ()) -> bytes:
@@ -36,14 +47,14 @@ def pieces(
     kind: str, index: dict[str, Any], data: Sequence[np.ndarray] = ()
 ) -> list[bytes | memoryview]:
     """A container that is not yet joined: its head, views of the data, and its checksum."""
-    text = _to_json(kind, index)
+    text = _encode_index(kind, index)
     if len(text) > MAX_INDEX_BYTES:
         raise InputError(
             f"A {kind}'s index may take {MAX_INDEX_BYTES} bytes, and this one needs {len(text)}. "
             "Send fewer leaves at a time."
         )
     packed = zstd.compress_text(text)
-    header = json.dumps(_header(kind, len(packed), sum(map(len, data))), separators=(",", ":"))
+    header = _ENCODER.encode(_header(kind, len(packed), sum(map(len, data))))
     header += " " * (-len(header) % 8)
     head = len(header).to_bytes(8, "little") + header.encode() + packed
     body: list[bytes | memoryview] = [head, *(array.data for array in data)]
@@ -79,7 +90,7 @@ def read_head(kind: str, start: bytes | memoryview, size: int, name: str) -> tup
         if header != expected or not header_end < index_end <= len(body):
             raise ValueError("its tensors are not those of a container")
         text = zstd.decompress(body[header_end:index_end], range(1, MAX_INDEX_BYTES + 1), name)
-        return _from_json(kind, text), index_end
+        return _decode_index(kind, text), index_end
     except CorruptError:
         raise
     except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -102,15 +113,16 @@ def _checksum_of(body: Sequence[bytes | memoryview]) -> bytes:
     return checksum.digest()
 
 
-def _to_json(kind: str, index: dict[str, Any]) -> bytes:
+def _encode_index(kind: str, index: dict[str, Any]) -> bytes:
     # A part's index is thousands of numbers, for which msgspec is several times as quick. The other
     # kinds hold users' text, whose lone surrogates only `json` takes.
     if kind == "part":
         return msgspec.json.encode(index)
-    return json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
+    fields = [b"%s:%s" % (to_json(name), to_json(value)) for name, value in index.items()]
+    return b"{%s}" % b",".join(fields)
 
 
-def _from_json(kind: str, text: bytes) -> Any:
+def _decode_index(kind: str, text: bytes) -> Any:
     return msgspec.json.decode(text) if kind == "part" else json.loads(text)
 
 

@@ -14,3 +14,9 @@ from jaxrefit.core.schema import Schema
 def combine(schema: Schema, sums: np.ndarray) -> str:
     """The digest of a tree whose leaves have ``sums``: uint32 ``[leaves, 2]``."""
     return xxhash.xxh3_128_hexdigest(schema.canonical + sums.astype("<u4").tobytes())
+
+
+def add_sums(totals: np.ndarray, rows: np.ndarray, sums: np.ndarray) -> None:
+    """Adds each pair of ``sums`` to a row of ``totals``. ``rows`` may repeat."""
+    for column in range(2):  # NumPy takes ten times as long for both columns at once.
+        np.add.at(totals[:, column], rows, sums[:, column])

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -55,9 +55,10 @@ def typed(value: Any, kind: type[T]) -> T:
     return value
 
 
-@functools.lru_cache(maxsize=2)
-def schema_to_json(schema: Schema) -> list[Any]:
-    return [(leaf.paths, leaf.shape, dtypes.DTYPE_NAMES[leaf.dtype]) for leaf in schema.leaves]
+@functools.lru_cache(maxsize=2)  # Every manifest of a run lists the same leaves.
+def schema_to_json(schema: Schema) -> container.Json:
+    rows = [(leaf.paths, leaf.shape, dtypes.DTYPE_NAMES[leaf.dtype]) for leaf in schema.leaves]
+    return container.to_json(rows)
 
 
 def schema_from_json(rows: Any) -> Schema:
@@ -85,14 +86,10 @@ def tile_pieces(
     return container.pieces(kind, {**fields, "tiles": rows}, [tile.load() for tile in tiles])
 
 
-def read_tiles(
-    file: container.Container,
-    schema: Schema,
-    keep: Callable[[np.ndarray], Callable[[], np.ndarray]] = lambda data: lambda: data,
-) -> list[Tile]:
-    """A container's tiles, each checked to lie inside its leaves. ``keep`` stores their bytes."""
+def read_tiles(file: container.Container, schema: Schema) -> list[Tile]:
+    """A container's tiles, each checked to lie inside its leaves."""
     return [
-        Tile(*row, keep(file.data[offset : offset + row.size]))
+        Tile(*row, file.data[offset : offset + row.size].view)
         for offset, row in read_rows(file.index, schema, len(file.data))
     ]
 

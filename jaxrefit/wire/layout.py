@@ -9,6 +9,7 @@ import numpy as np
 from jaxrefit.core import boxes
 from jaxrefit.core.boxes import LENGTH, Box
 from jaxrefit.core.schema import Schema
+from jaxrefit.wire.digest import add_sums
 
 
 class Shard(NamedTuple):
@@ -107,7 +108,7 @@ class Layout:
     def leaf_sums(self, sums: np.ndarray) -> np.ndarray:
         """This process's part of each leaf's sums, from those of its shards."""
         totals = np.zeros((len(self.schema.leaves), 2), np.uint32)
-        np.add.at(totals, self.leaves, sums * self.factors[:, None])
+        add_sums(totals, self.leaves, sums * self.factors[:, None])
         return totals
 
     def _as_array(self, some: Sequence[Box]) -> np.ndarray:
