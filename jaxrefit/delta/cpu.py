@@ -6,7 +6,7 @@ loops read these leaves where they lie. Only a write to a JAX array needs a prog
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -28,9 +28,10 @@ from jaxrefit.wire.layout import Layout
 from jaxrefit.wire.tables import Runs, Table
 
 _PIECE_WORDS = 2**19
-_PIECES_OF_A_JOB = 16
+_PIECES_OF_A_JOB = 32  # Each job leaves the caches cold, which makes its Python slow.
+_PIECES_OF_A_LAST_JOB = 16
 _SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
-_CHANGES_OF_A_TABLE = 2**17  # A table ends at the first piece that takes it past so many.
+_CHANGES_OF_A_TABLE = 2**18  # A table ends at the first piece that takes it past so many.
 
 # The first pass would turn a bf16 scatter into a float32 one over a copy of the leaf. The second
 # would give each leaf kernels of its own, which doubles the time to compile.
@@ -77,7 +78,7 @@ class _Compared(NamedTuple):
 
 
 def select(
-    bundles: Iterable[Bundle],
+    bundles: Sequence[Bundle],
     old: Source,
     new: Tree,
     layout: Layout,
@@ -85,7 +86,7 @@ def select(
     findings: Findings,
 ) -> Iterator[Selected]:
     """Compares bundles on the pool's threads. See ``diff.select``."""
-    jobs = (job for bundle in bundles for job in _jobs(bundle, old, new, is_whole))
+    jobs = _jobs(bundles, old, new, is_whole)
     columns = []
     for job, table, counts, are_exact, gains, rises in _run(jobs, layout):
         listed = table.counts
@@ -102,7 +103,23 @@ def select(
     np.add.at(findings.rises, shards, rises)
 
 
-def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -> Iterator[_Job]:
+def _jobs(
+    bundles: Sequence[Bundle], old: Source, new: Tree, is_whole: np.ndarray | None
+) -> Iterator[_Job]:
+    """The jobs become smaller towards the end, so that the threads finish together."""
+    words_left = sum(bundle.words for bundle in bundles)
+    for bundle in bundles:
+        words_left -= bundle.words
+        piece_words = _piece_words(bundle.spec)
+        is_last = words_left < _PIECES_OF_A_JOB * _PIECE_WORDS
+        pieces = _PIECES_OF_A_LAST_JOB if is_last else _PIECES_OF_A_JOB
+        for job in _job_for_each_shard(bundle, old, new, is_whole):
+            yield from job.split(pieces * piece_words)
+
+
+def _job_for_each_shard(
+    bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None
+) -> Iterator[_Job]:
     spec = bundle.spec
     before = [old.locate(batch) for batch in bundle.batches]
     after = [new.locate(batch, keeps_masters=is_whole is None) for batch in bundle.batches]
@@ -111,8 +128,7 @@ def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -
     are_masters = np.concatenate([located.are_masters for located in after])
 
     shard_sizes = np.full(len(bundle.indices), spec.shard_size)
-    piece_words = _piece_words(spec)
-    rows, firsts, sizes = cut_into_pieces(shard_sizes, piece_words)
+    rows, firsts, sizes = cut_into_pieces(shard_sizes, _piece_words(spec))
     # Until it is known which leaves go whole, a piece that mostly changed is taken to be of one.
     limits = sizes // 2 if is_whole is None else sizes * ~is_whole[list(bundle.indices)][rows]
     for shard in range(spec.shards):
@@ -121,9 +137,7 @@ def _jobs(bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None) -
         pieces = _Pieces(
             old_addresses[own], new_addresses[own], are_masters[own], firsts, sizes, limits, numbers
         )
-        yield from _Job(bundle, shard, pieces, (before, after)).split(
-            _PIECES_OF_A_JOB * piece_words
-        )
+        yield _Job(bundle, shard, pieces, (before, after))
 
 
 def _piece_words(spec: ShardedSpec) -> int:

@@ -48,7 +48,7 @@ def select(
     """
     for on_host, alike in itertools.groupby(bundles, lambda x: is_in_host_memory(x.spec)):
         platform_select = cpu.select if on_host else devices.select
-        yield from platform_select(alike, old, new, layout, is_whole, findings)
+        yield from platform_select(list(alike), old, new, layout, is_whole, findings)
 
 
 @dataclass
@@ -95,8 +95,9 @@ class Diff:
         self._backlog_bytes = 0
         self._non_finite_of_whole: dict[int, int] = {}
         try:
-            # The smallest come last, so that little is left to pack when the comparing ends.
-            self._compare(sorted(new.bundles, key=lambda bundle: -bundle.words), None)
+            # Large leaves come first, since they are few to locate before the threads can start.
+            # That also leaves little to pack when the comparing ends.
+            self._compare(sorted(new.bundles, key=lambda bundle: -bundle.spec.nbytes), None)
         except BaseException:
             self.close()
             raise

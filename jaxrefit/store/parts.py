@@ -82,16 +82,21 @@ class Upload:
 
     def write(self, tiles: Iterable[Tile], meanwhile: Callable[[], None]) -> Parts:
         """Uploads tiles as they come. ``meanwhile`` runs while the last parts are under way."""
+        only_part = []
 
         def uploads() -> Iterator[tuple[int, Callable[[], Part]]]:
             total = 0
-            for number, group in enumerate(_groups(tiles, part_size(self._nbytes))):
+            for number, (group, is_last) in enumerate(_groups(tiles, part_size(self._nbytes))):
                 size = sum(tile.size for tile in group)
                 total += size
-                yield size, functools.partial(self._upload, number, group, total < self._relay_room)
+                upload = functools.partial(self._upload, number, group, total < self._relay_room)
+                if number == 0 and is_last and self._store.backend.is_local:
+                    only_part.append(upload())  # A thread would only add to the time.
+                else:
+                    yield size, upload
             meanwhile()
 
-        return tuple(in_parallel(uploads(), bytes_under_way(self._nbytes)))
+        return (*in_parallel(uploads(), bytes_under_way(self._nbytes)), *only_part)
 
     def __enter__(self) -> Self:
         return self
@@ -120,17 +125,18 @@ class Upload:
         return part
 
 
-def _groups(tiles: Iterable[Tile], limit: int) -> Iterator[list[Tile]]:
+def _groups(tiles: Iterable[Tile], limit: int) -> Iterator[tuple[list[Tile], bool]]:
+    """The tiles of each part, and whether it is the last."""
     group: list[Tile] = []
     size = 0
     for tile in tiles:
         if group and size + tile.size > limit:
-            yield group
+            yield group, False
             group, size = [], 0
         group.append(tile)
         size += tile.size
     if group:
-        yield group
+        yield group, True
 
 
 _Rows = list[tuple[int, Row]]  # Tiles without their bytes, each with its offset in the part.
@@ -317,8 +323,7 @@ class Download:
     def _rows(self, fields: object, data_size: int, size: int, name: str) -> _Rows:
         head_size = container.data_size(size, 0) - data_size
         with index.parsing(name):
-            rows = index.read_rows(fields, self.schema, data_size)
-        return [(head_size + offset, row) for offset, row in rows]
+            return index.read_rows(fields, self.schema, data_size, head_size)
 
     def _hold(
         self, source: _Source, rows: _Rows, data: Buffer | None, start: int = 0

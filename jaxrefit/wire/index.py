@@ -94,8 +94,10 @@ def read_tiles(file: container.Container, schema: Schema) -> list[Tile]:
     ]
 
 
-def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row]]:
-    """What an index says of each tile, and where in the data its bytes start."""
+def read_rows(
+    index: Any, schema: Schema, data_size: int, data_start: int = 0
+) -> list[tuple[int, Row]]:
+    """What an index says of each tile, and where its bytes start."""
     rows = []
     offset = 0
     stored = msgspec.convert(index["tiles"], _StoredTiles)
@@ -109,7 +111,7 @@ def read_rows(index: Any, schema: Schema, data_size: int) -> list[tuple[int, Row
                 raise ValueError("a tile lies outside its leaves")
         region = Region(last_leaves, start, shape)
         check_tile(codec, region, count, size, dtype)
-        rows.append((offset, Row(codec, region, count, size, checksum)))
+        rows.append((data_start + offset, Row(codec, region, count, size, checksum)))
         offset += size
     if offset != data_size:
         raise ValueError(f"its tiles take {offset} bytes, but its data has {data_size}")
