@@ -8,6 +8,7 @@ from jaxrefit.wire.loops.intrinsics import (
     address_of,
     array_at,
     count_bits,
+    item_bytes,
     lowest_bit,
     mask_of_differences,
     mask_of_range,
@@ -71,9 +72,9 @@ def find_changes(
         end = firsts[piece] + sizes[piece]
         for first in range(firsts[piece], end, BLOCK_WORDS):
             size = smaller(BLOCK_WORDS, end - first)
-            old = array_at(old_addresses[piece] + first * words.itemsize, size, words)
-            new = array_at(new_addresses[piece] + first * words.itemsize, size, words)
-            masters = array_at(new_addresses[piece] + first * indices.itemsize, size, indices)
+            old = array_at(old_addresses[piece] + first * item_bytes(words), size, words)
+            new = array_at(new_addresses[piece] + first * item_bytes(words), size, words)
+            masters = array_at(new_addresses[piece] + first * item_bytes(indices), size, indices)
             if are_masters[piece]:
                 new = array_at(address_of(rounded), size, words)
 
@@ -142,8 +143,8 @@ def list_bits(mask: np.uint64, start: int, indices: np.ndarray, listed: int) -> 
 @helper
 def read_ahead(words: np.ndarray, start: int) -> None:
     """Asks for a mask's worth of words, well ahead. The processor alone stops at each new page."""
-    address = address_of(words) + (start + _WORDS_AHEAD) * words.itemsize
-    for offset in range(0, MASK_WORDS * words.itemsize, _CACHE_LINE):
+    address = address_of(words) + (start + _WORDS_AHEAD) * item_bytes(words)
+    for offset in range(0, MASK_WORDS * item_bytes(words), _CACHE_LINE):
         prefetch_once(address + offset)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jaxrefit.core.boxes import LENGTH, START
 from jaxrefit.wire.loops.boxes import move_row
 from jaxrefit.wire.loops.compiling import Loop, Output, helper
-from jaxrefit.wire.loops.intrinsics import array_at, divide, divide_by, smaller
+from jaxrefit.wire.loops.intrinsics import array_at, divide, divide_by, item_bytes, smaller
 
 # Numba widens all arithmetic to 64 bits. Each result is cut back, so that LLVM uses 32-bit lanes.
 u32 = np.uint32
@@ -43,7 +43,7 @@ def sum_words(
             count = smaller(left, columns - column)
             row_in_frame = move_row(row, rank, boxes, shard, frames, shard)
             index = row_in_frame * frames[shard, LENGTH, rank - 1] + to_frame + column
-            words = array_at(addresses[shard] + index * like.itemsize, count, like)
+            words = array_at(addresses[shard] + index * item_bytes(like), count, like)
             key = _mix(u32(u32(move_row(row, rank, boxes, shard, leaf_boxes, shard)) + _GOLDEN))
             salt = _mix(key)
             place = u32(key + u32(u32(to_leaf + column) * _GOLDEN))

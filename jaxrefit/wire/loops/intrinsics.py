@@ -31,14 +31,14 @@ def array_at(typing: Any, address: Any, size: Any, like: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         array = context.make_array(kind)(context, builder)
-        item_bytes = _INT64(kind.dtype.bitwidth // 8)
+        itemsize = _INT64(kind.dtype.bitwidth // 8)
         data = builder.inttoptr(values[0], array.data.type)
         context.populate_array(
             array,
             data=data,
             shape=[values[1]],
-            strides=[item_bytes],
-            itemsize=item_bytes,
+            strides=[itemsize],
+            itemsize=itemsize,
             meminfo=None,
         )
         return array._getvalue()
@@ -52,6 +52,16 @@ def address_of(typing: Any, array: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, _INT64)
+
+    return types.int64(array), emit
+
+
+@_operation
+def item_bytes(typing: Any, array: Any) -> Any:
+    """``array.itemsize`` as a constant. Numba's is a variable, which keeps loops from unrolling."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+        return _INT64(array.dtype.bitwidth // 8)
 
     return types.int64(array), emit
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from jaxrefit.wire.loops.compiling import Loop, Output, int64
-from jaxrefit.wire.loops.intrinsics import BYTES, array_at, bit_length, divide
+from jaxrefit.wire.loops.intrinsics import BYTES, array_at, bit_length, divide, item_bytes
 
 
 @Loop
 def words_to_planes(words: np.ndarray, planes: Output) -> None:
     """Fills ``planes``, which are ``[bytes of a word, words]``."""
     for n in range(words.size):
-        for plane in range(words.itemsize):
+        for plane in range(item_bytes(words)):
             planes[plane, n] = words[n] >> 8 * plane
 
 
@@ -19,7 +19,7 @@ def planes_to_words(planes: np.ndarray, words: Output) -> None:
     """The inverse of ``words_to_planes``."""
     for n in range(words.size):
         word = 0
-        for plane in range(words.itemsize):
+        for plane in range(item_bytes(words)):
             word |= planes[plane, n] << 8 * plane
         words[n] = word
 
@@ -41,7 +41,7 @@ def changes_to_planes(
         data_ends: Gets the end of each tile's bytes in ``data``.
     """
     start = written = 0
-    sign_bit = 8 * diffs.itemsize - 1
+    sign_bit = 8 * item_bytes(diffs) - 1
     for tile in range(ends.size):
         count = ends[tile] - start
         gaps[0] = all_bits = positions[start]
@@ -52,7 +52,7 @@ def changes_to_planes(
             for n in range(count):
                 data[np.uint64(written + n)] = gaps[n] >> 8 * plane
             written += count
-        for plane in range(diffs.itemsize):
+        for plane in range(item_bytes(diffs)):
             for n in range(count):
                 diff = int64(diffs[np.uint64(start + n)])
                 zigzag = (diff << 1) ^ -(diff >> sign_bit)
@@ -80,7 +80,7 @@ def planes_to_changes(
     for tile in range(ends.size):
         data = array_at(addresses[tile], sizes[tile], BYTES)
         count = ends[tile] - start
-        gap_planes = divide(data.size, count)[0] - diffs.itemsize
+        gap_planes = divide(data.size, count)[0] - item_bytes(diffs)
         for n in range(count):
             positions[np.uint64(start + n)] = 0
         for plane in range(gap_planes):
@@ -98,7 +98,7 @@ def planes_to_changes(
 
         for n in range(count):
             zigzag = 0
-            for plane in range(diffs.itemsize):
+            for plane in range(item_bytes(diffs)):
                 zigzag |= data[np.uint64((gap_planes + plane) * count + n)] << 8 * plane
             diffs[np.uint64(start + n)] = (zigzag >> 1) ^ -(zigzag & 1)
         start += count

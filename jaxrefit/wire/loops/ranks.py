@@ -21,6 +21,7 @@ from jaxrefit.wire.loops.intrinsics import (
     array_at,
     divide,
     divide_by,
+    item_bytes,
     mask_of_range,
     prefetch,
     smaller,
@@ -71,7 +72,7 @@ def classify_changes(
     # Until the classes are known, a key holds its change's exponent.
     for change in range(keys.size):
         leaf, index = divide_by(positions[smaller(change + _AHEAD, keys.size - 1) * width], size)
-        prefetch(addresses[leaf] + index * like.itemsize)
+        prefetch(addresses[leaf] + index * item_bytes(like))
         leaf, index = divide_by(positions[change * width + width - 1], size)
         word = int64(array_at(addresses[leaf], size, like)[index])
         keys[change] = word >> shift & exponent_mask
@@ -86,7 +87,7 @@ def classify_changes(
     for address in addresses:
         base = array_at(address, size, like)
         for number in range(runs_of_a_leaf):
-            prefetch(address + _sampled(number + _AHEAD, volume - run) * width * like.itemsize)
+            prefetch(address + _sampled(number + _AHEAD, volume - run) * width * item_bytes(like))
             first = _sampled(number, volume - run)
             for element in range(first, first + run):
                 costs[int64(base[element * width + width - 1]) >> shift & exponent_mask] += 1
@@ -320,7 +321,7 @@ def ranks_to_values(
             previous = ranks[change]
             change += 1
 
-    top_bit = 1 << (8 * diffs.itemsize - 1)
+    top_bit = 1 << (8 * item_bytes(diffs) - 1)
     flips = 0
     previous = -1
     for word in range(diffs.shape[1]):
@@ -355,7 +356,7 @@ def values_to_ranks(
             ranks[change] = rank
             change += 1
 
-    top_bit = 1 << (8 * diffs.itemsize - 1)
+    top_bit = 1 << (8 * item_bytes(diffs) - 1)
     for word in range(diffs.shape[1]):
         for change in range(ranks.size):
             zigzag = values[(word + 1) * ranks.size + change]
