@@ -13,7 +13,9 @@ from jaxrefit.core.dtypes import Shape
 _LARGE_LEAF_WORDS = 2**21
 _CUTS_OF_AN_AXIS = 16
 _COLUMN_STEP = 32  # Cells begin at multiples of this column, so that none splits an element.
-_FEWEST_CHANGES = 2**12  # A tile costs about 100 bytes beside its changes.
+# Beside its changes, a tile costs about 100 bytes, and each side some 30 microseconds of the GIL.
+_FEWEST_CHANGES_OF_A_NARROW_CELL = 2**16
+_FEWEST_CHANGES = 2**10
 
 
 def cell_shape(leaf_shape: Shape, shard_shape: Shape) -> Shape:
@@ -49,7 +51,7 @@ def cell_shape_for_changes(leaf_shape: Shape, shard_shape: Shape, changes_per_wo
             break
         axis = max(joinable, key=lambda axis: leaf_shape[axis] / cell[axis])
         stays_narrow = 16 * cell[axis] <= leaf_shape[axis]
-        fewest = _FEWEST_CHANGES if stays_narrow else _FEWEST_CHANGES // 4
+        fewest = _FEWEST_CHANGES_OF_A_NARROW_CELL if stays_narrow else _FEWEST_CHANGES
         if changes_per_word * math.prod(cell) >= fewest:
             break
         cell[axis] = min(2 * cell[axis], shard_shape[axis])
