@@ -32,6 +32,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xxhash
 import zstandard
 
 import jaxrefit as jr
@@ -40,12 +41,13 @@ from benchmarks.decoders import DECODERS, Shapes
 from jaxrefit.arrays import tree
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.store.directory import DirectoryBackend
-from jaxrefit.wire import container, zstd
+from jaxrefit.wire import container, tiles, zstd
 from jaxrefit.wire.loops import compiling
 
 FIGURES = Path(__file__).parents[1] / "docs" / "benchmarks" / "host_cost.json"
 
 RELEASED = ("loops", "zstd", "files")
+_XXHASH_KEEPS_THE_GIL_UP_TO = 2**16
 
 T = TypeVar("T")
 Times = dict[str, float]
@@ -117,6 +119,12 @@ class Released:
         def compress_text(text: bytes) -> bytes:
             return timed_compress(contexts.text_compressor, text)
 
+        timed_checksum = self.timed("files", xxhash.xxh3_64_hexdigest)
+
+        def checksum(data: bytes) -> str:
+            is_released = len(data) > _XXHASH_KEEPS_THE_GIL_UP_TO
+            return timed_checksum(data) if is_released else xxhash.xxh3_64_hexdigest(data)
+
         timed_contexts = SimpleNamespace(
             compressor=SimpleNamespace(compressobj=compressobj),
             text_compressor=SimpleNamespace(compress=compress_text),
@@ -128,6 +136,7 @@ class Released:
             (DirectoryBackend, "create", self.timed("files", DirectoryBackend.create)),
             (DirectoryBackend, "read", self.timed("files", DirectoryBackend.read)),
             (container, "_checksum_of", self.timed("files", container._checksum_of)),
+            (tiles, "xxhash", SimpleNamespace(xxh3_64_hexdigest=checksum)),
             (os, "pread", self.timed("files", os.pread)),
         ]
         with contextlib.ExitStack() as stack:
