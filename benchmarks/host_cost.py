@@ -72,13 +72,19 @@ class Released:
 
     def __init__(self) -> None:
         self._calls: list[tuple[str, float]] = []
-        # What timing a call adds outside its own clocks is no part of the product's time.
+        # A garbage collection during one trial would be taken for a large cost of every call.
+        self._overhead = statistics.median(self._time_the_clocks() for _ in range(21))
+
+    def _time_the_clocks(self) -> float:
+        """What timing a call adds outside its own clocks. That is no part of the product's time."""
         nothing = self.timed("loops", int)
         started = time.thread_time()
-        for _ in range(10_000):
+        for _ in range(500):
             nothing()
         elapsed = time.thread_time() - started
-        self._overhead = (elapsed - sum(seconds for _, seconds in self._calls)) / 10_000
+        inside = sum(seconds for _, seconds in self._calls)
+        self._calls.clear()
+        return (elapsed - inside) / 500
 
     def timed(self, kind: str, function: Callable[..., T]) -> Callable[..., T]:
         def call(*arguments: object, **options: object) -> T:
