@@ -140,9 +140,10 @@ def to_host(array: Any) -> np.ndarray:
     if array.is_fully_replicated:
         return host_view(array.addressable_data(0))
     result = np.empty(array.shape, array.dtype)
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            copy_bits(result[shard.index], host_view(shard.data))
+    with own_settings():
+        for shard in array.addressable_shards:
+            if shard.replica_id == 0:
+                copy_bits(result[shard.index], np.asarray(new_handle(shard.data)))
     return result
 
 

@@ -28,6 +28,8 @@ from jaxrefit.core.threads import Job
 from jaxrefit.files.access import resolve
 from jaxrefit.files.buckets import Location, PathLike
 
+_SMALL_SHARD_BYTES = 2**20
+
 
 def save_checkpoint(
     path: PathLike, state: PyTree, *, overwrite: bool = False, peer_timeout: float = DEFAULT_TIMEOUT
@@ -218,7 +220,7 @@ def _to_store(items: list[Item], entry: Entry, group: Group, detach: bool) -> Ar
     as_words = entry.stored_dtype != first.dtype or first.dtype == np.bool_
     is_global = isinstance(first, jax.Array) and (group.alone or spans_processes(first))
     if is_global and stack is None and not as_words:
-        return _twin(first, detach)
+        return transfers.to_host(first) if _is_finely_cut(first) else _twin(first, detach)
 
     def joined(pieces: list[np.ndarray]) -> np.ndarray:
         values = np.asarray(pieces[0]) if stack is None else np.stack(pieces, stack.axis)
@@ -242,6 +244,13 @@ def _to_store(items: list[Item], entry: Entry, group: Group, detach: bool) -> Ar
 
     sharding = jax.NamedSharding(first.sharding.mesh, jax.P(*axes), memory_kind="pinned_host")
     return transfers.assemble(ShardedSpec(entry.raw_shape, entry.stored_dtype, sharding), shard_at)
+
+
+def _is_finely_cut(array: jax.Array) -> bool:
+    """Whether this process can join an array's shards more quickly than Orbax writes them apart."""
+    if spans_processes(array) or array.is_fully_replicated:
+        return False
+    return array.addressable_data(0).nbytes < _SMALL_SHARD_BYTES
 
 
 def _are_scattered_alike(leaf: Any, first: Any) -> bool:

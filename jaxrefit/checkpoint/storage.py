@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 INDEX_FILE = "manifest.ocdbt"
 MAX_INDEX_BYTES = 2**24
 BATCH_BYTES = 2**29  # How much is read or compressed at once, unless one array is larger.
+_SMALL_BATCH_BYTES = 2**25
 
 # As in Orbax, chunks that lie near each other in a file are read with one request.
 _JOINED_READS = {
@@ -232,16 +233,23 @@ def _read(path: Location, wanted: _Wanted) -> Iterator[tuple[str, dict[Box, np.n
         yield key, found
 
 
-def batches(items: Mapping[str, T], size_of: Callable[[T], int]) -> list[dict[str, T]]:
-    """``items`` in order, in groups of at most ``BATCH_BYTES``."""
+def batches(
+    items: Mapping[str, T], size_of: Callable[[T], int], *, at_least: int = 1
+) -> list[dict[str, T]]:
+    """``items`` in order, in groups of at most ``BATCH_BYTES``.
+
+    There are ``at_least`` so many groups, unless that would make them small.
+    """
+    sizes = [size_of(item) for item in items.values()]
+    limit = min(max(sum(sizes) // at_least, _SMALL_BATCH_BYTES), BATCH_BYTES)
     groups: list[dict[str, T]] = []
     total = math.inf
-    for key, item in items.items():
-        if total + size_of(item) > BATCH_BYTES:
+    for (key, item), size in zip(items.items(), sizes, strict=True):
+        if total + size > limit:
             groups.append({})
             total = 0
         groups[-1][key] = item
-        total += size_of(item)
+        total += size
     return groups
 
 

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import logging
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -35,6 +36,7 @@ from jaxrefit.files.buckets import Location
 
 _CHUNK_BYTES = 2**25  # Large shards are cut up, so that they are compressed in parallel.
 _BUCKET_FILE_BYTES = 2**24  # Small files are uploaded in parallel, and most in one request.
+_BATCHES_AT_ONCE = 2  # One is compressed while the one before is written.
 
 
 class _Gate:
@@ -76,6 +78,8 @@ class PendingArrays:
             {"file_io_sync": isinstance(folder, Path)},  # What is to be uploaded needs no sync.
             parent=ocp.type_handlers.get_ts_context(use_ocdbt=True),
         )
+        # Batches for a bucket take turns, or all would compress at once while the network idles.
+        self._compressing = threading.Semaphore(_BATCHES_AT_ONCE if isinstance(folder, Path) else 1)
         self._copy(arrays)
 
     def _copy(self, arrays: Mapping[str, Array]) -> None:
@@ -86,10 +90,13 @@ class PendingArrays:
                 use_replica_parallel=False, enable_write_sharding_file=False
             ),
         }
+        # With fewer, writing or uploading would hardly overlap with compressing.
+        fewest_batches = 4 if isinstance(self._folder, Path) else 8
         work = []
         for kind, handler in handlers.items():
             own = {key: array for key, array in arrays.items() if isinstance(array, kind)}
-            work += [(handler, batch) for batch in storage.batches(own, _own_bytes)]
+            batches = storage.batches(own, _own_bytes, at_least=fewest_batches)
+            work += [(handler, batch) for batch in batches]
         for handler, batch in progress(work, "copying to the host"):
             # Orbax's threads take after this one, so they do not keep a program from ending.
             Job(functools.partial(self._add, handler, batch), daemon=True).result()
@@ -120,9 +127,9 @@ class PendingArrays:
         """Writes the arrays durably, and returns this process's part of each digest."""
         digests: dict[str, int] = {}
         with _without_tracebacks(self._folder.name):
-            # One batch is compressed while the one before is written.
             tasks = [(0, functools.partial(self._write, batch)) for batch in self._batches]
-            for part in progress(in_parallel(tasks, 0, most=2), "saving", total=len(tasks)):
+            written = in_parallel(tasks, 0, most=_BATCHES_AT_ONCE)
+            for part in progress(written, "saving", total=len(tasks)):
                 digests |= part
         for folder in (self._folder, self._folder.parent, self._folder.parent.parent):
             flush(folder)
@@ -130,7 +137,7 @@ class PendingArrays:
 
     def _write(self, batch: _Batch) -> dict[str, int]:
         # Orbax cannot write to S3, and would reach Cloud Storage through clients of its own.
-        with on_a_disk(batch.gate.path) as destination:
+        with on_a_disk(batch.gate.path) as destination, self._compressing:
             batch.gate.opened.set_result(destination)
             digests = shard_digests({key: self.shards[key] for key in batch.keys})
             for future in batch.futures:

@@ -21,6 +21,7 @@ from jaxrefit.files.buckets import BucketPath, Location, PathLike, is_bucket_url
 
 MAX_JSON_BYTES = 2**28
 _LOCK = "lock"
+_UPLOADS = 5  # Two folders go at once, and Google's client keeps ten connections.
 
 
 class Staging:
@@ -111,13 +112,10 @@ def upload(source: Path, destination: BucketPath) -> None:
     """Copies the files under a local directory to a bucket, several at a time."""
 
     def send(file: Path) -> None:
-        with file.open("rb") as stream:
-            chunks = (memoryview(chunk) for chunk in iter(lambda: stream.read(2**24), b""))
-            target = destination / file.relative_to(source).as_posix()
-            target.write_chunks(chunks, file.stat().st_size)
+        (destination / file.relative_to(source).as_posix()).write_file(file)
 
     files = [file for file in source.rglob("*") if file.is_file()]
-    list(in_parallel([(0, functools.partial(send, file)) for file in files], 0, most=8))
+    list(in_parallel([(0, functools.partial(send, file)) for file in files], 0, most=_UPLOADS))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import errno
 import functools
+import io
 import os
 import re
 import time
@@ -20,6 +21,7 @@ from jaxrefit.core.threads import in_parallel
 from jaxrefit.files import cloud
 
 _PIECE_BYTES = 2**25  # The size of one request of a large upload or download.
+_MAX_MIME_BYTES = 2**18
 _REQUESTS = 8  # How many run at a time.
 _PAUSES = (0.1, 0.5, 2.0, 5.0)  # The seconds between the tries of a conditional write.
 _MAX_S3_COPY_BYTES = 5 * 2**30
@@ -182,6 +184,11 @@ class BucketPath:
         )
         self.bucket.write(self.key, pieces, size)
 
+    def write_file(self, file: Path) -> None:
+        with file.open("rb") as stream:
+            pieces = iter(functools.partial(stream.read, _PIECE_BYTES), b"")
+            self.bucket.write(self.key, pieces, file.stat().st_size)
+
     def copy_to(self, target: "BucketPath") -> None:
         self.bucket.copy(self.key, target.key)
 
@@ -270,7 +277,10 @@ class _GoogleBucket:
         blob = self._bucket.blob(key)
         with self._errors(key):
             if size <= _PIECE_BYTES:
-                blob.upload_from_string(b"".join(pieces), "application/octet-stream")
+                data = b"".join(pieces)
+                # Told a small size, the client saves a request, but wraps the data in MIME.
+                told = len(data) if len(data) <= _MAX_MIME_BYTES else None
+                blob.upload_from_file(io.BytesIO(data), size=told)
                 return
             with blob.open("wb", chunk_size=_PIECE_BYTES) as upload:  # An error cancels it.
                 for piece in pieces:

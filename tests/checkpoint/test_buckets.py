@@ -62,6 +62,12 @@ def test_a_save_of_several_batches_comes_back(bucket, monkeypatch):
     assert_same_state(jr.load_checkpoint(bucket), state)
 
 
+def test_a_file_too_large_for_one_small_request_comes_back(bucket):
+    state = noise((2**18,), np.uint32)
+    jr.save_checkpoint(bucket, state)
+    assert_same_state(jr.load_checkpoint(bucket), state)
+
+
 def test_an_overwrite_keeps_a_users_files_and_nothing_stale(bucket):
     folder = upload_golden(bucket)
     (folder / "notes.txt").write_bytes(b"mine")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxrefit as jr
-from jaxrefit.checkpoint import storage
+from jaxrefit.checkpoint import saving, storage
 from tests.checkpoint.states import assert_same_state, files_of, names_in
 from tests.support import assert_same_bits, noise, on_device, sharding, shared_with_numpy
 
@@ -49,7 +49,9 @@ def test_a_bad_step_is_refused(step, tmp_path):
         jr.Checkpointer(tmp_path).save(step, {})
 
 
-def test_the_caller_may_donate_and_mutate_while_a_save_is_running(tmp_path, monkeypatch):
+@pytest.mark.parametrize("small", [0, 2**20], ids=["shards apart", "shards joined"])
+def test_the_caller_may_donate_and_mutate_while_a_save_is_running(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "_SMALL_SHARD_BYTES", small)
     release, write = threading.Event(), storage.write
 
     def late(*arguments, **options):

@@ -15,7 +15,7 @@ import pytest
 import xxhash
 
 import jaxrefit as jr
-from jaxrefit.checkpoint import ShardedTensor, commit, digests, storage, writing
+from jaxrefit.checkpoint import ShardedTensor, commit, digests, saving, storage, writing
 from jaxrefit.core.boxes import slices, whole
 from jaxrefit.core.dtypes import DTYPES
 from jaxrefit.core.errors import CorruptError
@@ -240,6 +240,7 @@ def test_a_mount_that_cannot_rename_a_directory_works(tmp_path, monkeypatch):
 
 def test_arrays_of_several_chunks_and_batches_come_back(tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_CHUNK_BYTES", 16)
+    monkeypatch.setattr(saving, "_SMALL_SHARD_BYTES", 0)
     monkeypatch.setattr(storage, "BATCH_BYTES", 200)
     state = {name: noise((6, 7), seed=seed) for seed, name in enumerate("abcde")}
     state["a"] = on_device(state["a"], sharding((2,), "x"))

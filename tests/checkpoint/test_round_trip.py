@@ -17,6 +17,7 @@ from jax.sharding import AxisType, make_single_device_sharding
 
 import jaxrefit as jr
 from jaxrefit.arrays.sharding import jax_holds
+from jaxrefit.checkpoint import saving
 from jaxrefit.core.dtypes import DTYPES
 from tests.checkpoint.states import assert_same_state
 from tests.support import Tied, abstract, assert_same_bits, noise, on_device, sharding
@@ -27,15 +28,17 @@ def round_trip(directory, state, target=None, **options):
     return jr.load_checkpoint(directory / "c", target, **options)
 
 
-@pytest.fixture(scope="module")
-def on_eight(tmp_path_factory):
+@pytest.fixture(scope="module", params=[0, 2**20], ids=["shards apart", "shards joined"])
+def on_eight(request, tmp_path_factory):
     state = {name: noise((8, 24), dtype) for name, dtype in DTYPES.items() if jax_holds(dtype)}
     state = on_device(state, sharding((8,), "x"))
     state["keys"] = jax.device_put(jax.random.split(jax.random.key(0), (8, 8)), sharding((8,), "x"))
     state["empty"] = jax.device_put(np.zeros((8, 0), jnp.bfloat16), sharding((8,), "x"))
     state["replicated"] = jax.device_put(noise((8, 8)), sharding((8,)))
     path = tmp_path_factory.mktemp("eight")
-    jr.save_checkpoint(path, state)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saving, "_SMALL_SHARD_BYTES", request.param)
+        jr.save_checkpoint(path, state)
     return path, state
 
 
