@@ -58,7 +58,7 @@ def _group(processes: tuple[int, ...]) -> Group:
 def shard_sums(leaves: Sequence[jax.Array], spec: ShardedSpec) -> np.ndarray:
     """Reads leaves in full, on their devices, and returns their shards' sums, leaf after leaf."""
     program = sums_program(spec)
-    return by_shard(program.fetch(program(list(leaves), program.origins())))
+    return by_shard(*program.fetch(program(list(leaves), program.origins())))
 
 
 def by_shard(rows: Sequence[np.ndarray]) -> np.ndarray:

@@ -81,6 +81,11 @@ def default_memory_layout(device: Any, shape: tuple[int, ...], dtype: np.dtype) 
         return None
 
 
+def buffer_devices(sharding: jax.sharding.Sharding) -> list[Any]:
+    """The device of each ``addressable_data`` of an array. Asking the buffers is far slower."""
+    return list(sharding._addressable_device_assignment)
+
+
 def are_row_major(arrays: Sequence[jax.Array]) -> bool:
     """Whether the shards of some arrays on CPU lie in memory as NumPy's would by default."""
     # The public `Array.format` takes ten times as long.

@@ -12,10 +12,19 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxrefit.arrays.jax_compat import buffer_devices
 from jaxrefit.arrays.sharding import Array, ShardedSpec, mesh_axes
 from jaxrefit.core import pool
 from jaxrefit.core.boxes import copy_bits
 from jaxrefit.core.dtypes import DTYPES, Shape, itemsize_bits, word_dtype, word_shape
+
+_OWN_SETTINGS: list[tuple[Any, str]] = [
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.transfer_guard_host_to_device, "allow"),
+    (jax.transfer_guard_device_to_device, "allow"),
+    (jax.transfer_guard_device_to_host, "allow"),
+]
 
 
 def _needs_x64(dtype: np.dtype) -> bool:
@@ -25,14 +34,11 @@ def _needs_x64(dtype: np.dtype) -> bool:
 @contextlib.contextmanager
 def own_context(spec: ShardedSpec) -> Iterator[None]:
     """Shields work on a leaf from the caller's settings, and from a silent cut to 32 bits."""
-    with (
-        jax.default_device(spec.home),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.transfer_guard("allow"),
-        outside_callers_mesh(),
-        contextlib.ExitStack() as stack,
-    ):
+    with jax.default_device(spec.home), outside_callers_mesh(), contextlib.ExitStack() as stack:
+        # Entering every setting would take the host as long as starting a program does.
+        for setting, wanted in _OWN_SETTINGS:
+            if setting.value not in (wanted, None):
+                stack.enter_context(setting(wanted))
         if _needs_x64(spec.dtype) and not spec.on_host:
             stack.enter_context(jax.enable_x64(True))
         yield
@@ -64,10 +70,10 @@ class Program:
             return _placed_origins(self.spec, self.table_sharding, zeros)
         return origins
 
-    def fetch(self, table: jax.Array) -> list[np.ndarray]:
-        """The row of each shard in a result, on the host. On CPU those are views."""
-        with jax.transfer_guard("allow"):
-            return [row[0] for row in fetch_shards([table], self.spec)[0]]
+    def fetch(self, *tables: jax.Array) -> list[list[np.ndarray]]:
+        """The row of each shard in each of some results, on the host. On CPU those are views."""
+        with jax.transfer_guard_device_to_host("allow"):
+            return [[row[0] for row in rows] for rows in fetch_shards(tables, self.spec)]
 
     def compile(self, leaves: Any, *rows: tuple[Shape, np.dtype]) -> None:
         """Compiles for some leaves, and for NumPy tables with rows of these shapes and dtypes."""
@@ -91,9 +97,13 @@ def shard_arrays(array: jax.Array, spec: ShardedSpec) -> list[jax.Array]:
     """Each shard of an array on the devices of ``spec``, as an array on one device."""
     if spec.shards == 1:
         return [array.addressable_data(0)]
-    pieces = map(array.addressable_data, range(len(array.sharding.addressable_devices)))
-    by_device = {piece.device: piece for piece in pieces}
-    return [by_device[device] for device in spec.shard_devices]
+    return [array.addressable_data(n) for n in _buffer_numbers(array.sharding, spec)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _buffer_numbers(sharding: Sharding, spec: ShardedSpec) -> list[int]:
+    devices = buffer_devices(sharding)
+    return [devices.index(device) for device in spec.shard_devices]
 
 
 def fetch_shards(arrays: Sequence[jax.Array], spec: ShardedSpec) -> list[list[np.ndarray]]:

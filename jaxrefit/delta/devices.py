@@ -50,7 +50,7 @@ def _select_in_batch(
     mark = programs.mark_program(spec)
     cursor = programs.first_cursor(spec)
     masks, ends, summary = mark(sides, cursor)
-    totals = by_shard(mark.fetch(summary))
+    totals = by_shard(*mark.fetch(summary))
     findings.new_sums[batch.shards] = totals[:, :2]
     findings.has_new_sums[batch.shards] = True
     findings.counts[batch.shards] = totals[:, 2]
@@ -65,7 +65,7 @@ def _select_in_batch(
 
     program = programs.select_program(spec)
     slots = programs.select_slots(spec)
-    numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape)
+    numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape).T.copy()
     starts = np.arange(len(batch.indices)) * slots
     words_per_change = len(batch.indices) * spec.shard_size / np.maximum(listed.sum(axis=0), 1)
 
@@ -75,16 +75,19 @@ def _select_in_batch(
             yield skipped, results
 
     for skipped, results in _one_ahead(start_rounds(cursor)):
-        indices, diffs, gains = map(program.fetch, results)
+        indices, diffs, gains = program.fetch(*results)
         listed_gains = by_shard(gains) * is_listed.repeat(spec.shards)[:, None]
         findings.gains[batch.shards] += listed_gains[:, :2]
         findings.rises[batch.shards] += listed_gains[:, 2].astype(np.int32)  # It may be negative.
-        for shard, in_round in enumerate(np.clip(listed - skipped, 0, slots).T):
+        in_round = np.clip(listed - skipped, 0, slots).T.copy()  # [shards, leaves]
+        run_ends = starts + in_round
+        has_changes = in_round > 0
+        compared = in_round.sum(axis=1) * words_per_change
+        for shard in range(spec.shards):
             # A TPU's host copy need not be in row-major order, which `ravel` makes it.
             arrays = indices[shard].ravel(), diffs[shard].ravel()
-            table = Table(numbers[:, shard].copy(), starts, starts + in_round, *arrays)
-            compared = in_round.sum() * words_per_change[shard]
-            yield Selected(bundle, shard, table.only(in_round > 0), compared)
+            table = Table(numbers[shard], starts, run_ends[shard], *arrays)
+            yield Selected(bundle, shard, table.only(has_changes[shard]), float(compared[shard]))
 
 
 def check(batch: Batch, leaves: list[jax.Array], runs: Runs) -> np.ndarray:
@@ -96,7 +99,7 @@ def check(batch: Batch, leaves: list[jax.Array], runs: Runs) -> np.ndarray:
     rounds = rounds_of(batch, runs, programs.add_slots(spec))
     started = (program(leaves, *tables, origins) for tables in rounds)
     for result in _one_ahead(started):
-        gains += by_shard(program.fetch(result))
+        gains += by_shard(*program.fetch(result))
     return gains
 
 

@@ -18,6 +18,7 @@ _FEWEST_CHANGES_OF_A_NARROW_CELL = 2**16
 _FEWEST_CHANGES = 2**10
 
 
+@functools.lru_cache(maxsize=1024)
 def cell_shape(leaf_shape: Shape, shard_shape: Shape) -> Shape:
     """The shape of a shard's finest cells. No tile spans two shards.
 

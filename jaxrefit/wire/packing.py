@@ -25,7 +25,8 @@ def pack(tables: Sequence[Table], layout: Layout, density: float | None) -> list
             cells. None leaves it whole.
     """
     runs = Runs.of(tables, "diffs")
-    shards, places = np.unique(runs.shards, return_inverse=True)
+    shards = np.array(list(dict.fromkeys(runs.shards.tolist())))  # They rise.
+    places = shards.searchsorted(runs.shards)
     leaves = tuple(layout.leaves[shards].tolist())
     box = layout.shards[shards[0]].box
     shape = cell = boxes.shape_of(box)
