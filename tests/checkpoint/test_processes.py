@@ -51,7 +51,7 @@ def test_two_processes_and_one_read_each_other_fail_together_and_exit_cleanly(ro
         jr.save_checkpoint(root / name, on_device(state, sharding((2,), "x")))
     last_row = state["rows"][-1].tobytes()  # Only process 1 reads it.
     (data,) = (entry for entry in (root / "damaged/state").iterdir() if entry.is_dir())
-    for file in (data / "1/ocdbt.process_0/d").iterdir():
+    for file in (data / "0/ocdbt.process_0/d").iterdir():
         file.write_bytes(file.read_bytes().replace(last_row, last_row[::-1]))
 
     statuses, output = run_two("together", root)
