@@ -35,7 +35,7 @@ def _needs_x64(dtype: np.dtype) -> bool:
 def own_context(spec: ShardedSpec) -> Iterator[None]:
     """Shields work on a leaf from the caller's settings, and from a silent cut to 32 bits."""
     with jax.default_device(spec.home), outside_callers_mesh(), contextlib.ExitStack() as stack:
-        # Entering every setting would take the host as long as starting a program does.
+        # Entering a setting is slow, so only those that the caller has changed are entered.
         for setting, wanted in _OWN_SETTINGS:
             if setting.value not in (wanted, None):
                 stack.enter_context(setting(wanted))

@@ -220,7 +220,9 @@ def _to_store(items: list[Item], entry: Entry, group: Group, detach: bool) -> Ar
     as_words = entry.stored_dtype != first.dtype or first.dtype == np.bool_
     is_global = isinstance(first, jax.Array) and (group.alone or spans_processes(first))
     if is_global and stack is None and not as_words:
-        return transfers.to_host(first) if _is_finely_cut(first) else _twin(first, detach)
+        if _has_small_local_shards(first):
+            return transfers.to_host(first)
+        return _twin(first, detach)
 
     def joined(pieces: list[np.ndarray]) -> np.ndarray:
         values = np.asarray(pieces[0]) if stack is None else np.stack(pieces, stack.axis)
@@ -246,8 +248,8 @@ def _to_store(items: list[Item], entry: Entry, group: Group, detach: bool) -> Ar
     return transfers.assemble(ShardedSpec(entry.raw_shape, entry.stored_dtype, sharding), shard_at)
 
 
-def _is_finely_cut(array: jax.Array) -> bool:
-    """Whether this process can join an array's shards more quickly than Orbax writes them apart."""
+def _has_small_local_shards(array: jax.Array) -> bool:
+    """Orbax has a fixed cost for each shard, so it is quicker to join such shards first."""
     if spans_processes(array) or array.is_fully_replicated:
         return False
     return array.addressable_data(0).nbytes < _SMALL_SHARD_BYTES

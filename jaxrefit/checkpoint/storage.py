@@ -238,7 +238,7 @@ def batches(
 ) -> list[dict[str, T]]:
     """``items`` in order, in groups of at most ``BATCH_BYTES``.
 
-    There are ``at_least`` so many groups, unless that would make them small.
+    ``at_least`` asks for that many groups, as far as each can have ``_SMALL_BATCH_BYTES``.
     """
     sizes = [size_of(item) for item in items.values()]
     limit = min(max(sum(sizes) // at_least, _SMALL_BATCH_BYTES), BATCH_BYTES)

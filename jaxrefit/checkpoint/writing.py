@@ -35,7 +35,7 @@ from jaxrefit.files.access import flush, on_a_disk
 from jaxrefit.files.buckets import Location
 
 _CHUNK_BYTES = 2**25  # Large shards are cut up, so that they are compressed in parallel.
-_BUCKET_FILE_BYTES = 2**24  # Small files are uploaded in parallel, and most in one request.
+_BUCKET_FILE_BYTES = 2**24  # Small files are uploaded in parallel.
 _BATCHES_AT_ONCE = 2  # One is compressed while the one before is written.
 
 
@@ -90,7 +90,7 @@ class PendingArrays:
                 use_replica_parallel=False, enable_write_sharding_file=False
             ),
         }
-        # With fewer, writing or uploading would hardly overlap with compressing.
+        # Compressing overlaps with writing or uploading only if there are several batches.
         fewest_batches = 4 if isinstance(self._folder, Path) else 8
         work = []
         for kind, handler in handlers.items():

@@ -65,7 +65,8 @@ def _select_in_batch(
 
     program = programs.select_program(spec)
     slots = programs.select_slots(spec)
-    numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape).T.copy()
+    numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape)
+    numbers = numbers.T.copy()  # [shards, leaves], since a table's arrays must be contiguous.
     starts = np.arange(len(batch.indices)) * slots
     words_per_change = len(batch.indices) * spec.shard_size / np.maximum(listed.sum(axis=0), 1)
 

@@ -278,9 +278,10 @@ class _GoogleBucket:
         with self._errors(key):
             if size <= _PIECE_BYTES:
                 data = b"".join(pieces)
-                # Told a small size, the client saves a request, but wraps the data in MIME.
-                told = len(data) if len(data) <= _MAX_MIME_BYTES else None
-                blob.upload_from_file(io.BytesIO(data), size=told)
+                # If the client knows the size, it sends one MIME request and not two plain ones.
+                # That pays only for a small object.
+                known_size = len(data) if len(data) <= _MAX_MIME_BYTES else None
+                blob.upload_from_file(io.BytesIO(data), size=known_size)
                 return
             with blob.open("wb", chunk_size=_PIECE_BYTES) as upload:  # An error cancels it.
                 for piece in pieces:

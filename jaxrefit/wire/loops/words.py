@@ -67,14 +67,18 @@ def count_rises(
     ``words`` are the new ones. The next three arguments are a ``finite.Rule``.
     """
     for run in range(starts.size):
-        rise = 0
-        # Nearly always no word is special, which a vectorized pass shows ten times as quickly.
+        # Most runs have no NaN or infinity. A first pass, which can be vectorized, rules them out.
         has_special = False
         for change in range(starts[run], ends[run]):
             new = int64(words[np.uint64(change)])
             old = new - int64(diffs[np.uint64(change)])  # The mask drops what is borrowed.
             has_special |= (old & mask == pattern) | (new & mask == pattern)
-        for first in range(starts[run], ends[run] if has_special else 0, element_words):
+        if not has_special:
+            rises[run] = 0
+            continue
+
+        rise = 0
+        for first in range(starts[run], ends[run], element_words):
             was_special = False
             is_special = False
             for change in range(first + number_words - 1, first + element_words, number_words):
