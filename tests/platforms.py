@@ -19,13 +19,16 @@ def on_platform(name):
         yield
         return
 
-    def fetch_turned(arrays, spec, fetch=programs.fetch_shards):
-        return [[np.array(x, order="F") for x in shards] for shards in fetch(arrays, spec)]
+    def turned(fetch):
+        def fetch_turned(*arguments):
+            return [[np.array(x, order="F") for x in shards] for shards in fetch(*arguments)]
+
+        return fetch_turned
 
     with (
         mock.patch.dict(os.environ, JAXREFIT_KERNELS="accelerator"),
-        mock.patch.object(programs, "fetch_shards", fetch_turned),
-        mock.patch.object(host_views, "fetch_shards", fetch_turned),
+        mock.patch.object(programs, "to_host", turned(programs.to_host)),
+        mock.patch.object(host_views, "fetch_shards", turned(programs.fetch_shards)),
     ):
         yield
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,8 +73,10 @@ class Program:
 
     def fetch(self, *tables: jax.Array) -> list[list[np.ndarray]]:
         """The row of each shard in each of some results, on the host. On CPU those are views."""
+        tables[-1].block_until_ready()  # One wait costs less than a wait for each shard.
         with jax.transfer_guard_device_to_host("allow"):
-            return [[row[0] for row in rows] for rows in fetch_shards(tables, self.spec)]
+            fetched = to_host([shard_arrays(table, self.spec) for table in tables])
+        return [[row[0] for row in rows] for rows in fetched]
 
     def compile(self, leaves: Any, *rows: tuple[Shape, np.dtype]) -> None:
         """Compiles for some leaves, and for NumPy tables with rows of these shapes and dtypes."""
@@ -113,7 +116,14 @@ def fetch_shards(arrays: Sequence[jax.Array], spec: ShardedSpec) -> list[list[np
     """
     shards = [shard_arrays(array, spec) for array in arrays]
     if spec.home.platform != "cpu" or spec.memory_layout or itemsize_bits(spec.dtype) < 8:
-        return jax.device_get([[new_handle(x) for x in held] for held in shards])
+        return to_host([[new_handle(x) for x in held] for held in shards])
+    return [[np.asarray(x) for x in held] for held in shards]
+
+
+def to_host(shards: Sequence[Sequence[jax.Array]]) -> list[list[np.ndarray]]:
+    """Copies one-device arrays to the host, all at the same time."""
+    for shard in itertools.chain.from_iterable(shards):
+        shard.copy_to_host_async()
     return [[np.asarray(x) for x in held] for held in shards]
 
 
@@ -237,7 +247,10 @@ def shard_words(shard: jax.Array, spec: ShardedSpec) -> jax.Array:
 @contextlib.contextmanager
 def outside_callers_mesh() -> Iterator[None]:
     """Arrays on other devices clash with that mesh. The caller's NaN checks are left too."""
-    with jax.debug_nans(False), jax.debug_infs(False), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        for check in (jax.debug_nans, jax.debug_infs):
+            if check.value:
+                stack.enter_context(check(False))
         if not jax.sharding.get_abstract_mesh().empty:
             stack.enter_context(jax.set_mesh(None))
         yield

@@ -11,7 +11,7 @@ from jaxrefit.arrays.host_views import LeafShards, Located, host_shards, locate
 from jaxrefit.arrays.programs import words_program
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.arrays.transfers import from_shards
-from jaxrefit.arrays.tree import Batch, Tree
+from jaxrefit.arrays.tree import Batch, Bundle, Tree
 from jaxrefit.core import pool
 from jaxrefit.core.boxes import box_at, boxes, host_zeros, slices
 from jaxrefit.core.errors import InputError
@@ -134,7 +134,8 @@ class WordCopy:
         return not isinstance(self._words[batch.indices[0]], list)
 
     def _keep(self, batch: Batch, words: Sequence[Any]) -> None:
-        self._words.update(zip(batch.indices, jax.block_until_ready(words), strict=True))
+        words[-1].block_until_ready()  # They all come from one program.
+        self._words.update(zip(batch.indices, words, strict=True))
 
     def _store_shards(self, spec: ShardedSpec, leaves: Mapping[int, LeafShards]) -> None:
         """``store``, for some leaves' words on the host."""
@@ -188,32 +189,37 @@ class Baseline(WordCopy):
 
         return pool.run_in_order(jobs())
 
-    def diff(self, tree: Tree, codec: str) -> Diff:
-        """The changes from here to ``tree``. Once they are committed, ``advance`` follows them."""
+    def diff(self, tree: Tree, codec: str, *, detach: bool) -> Diff:
+        """The changes from here to ``tree``. Once they are committed, ``advance`` follows them.
+
+        ``detach`` is as in ``Diff.settle``.
+        """
         self.follow_specs(tree)
         if not self._is_warm:  # Or the first change to some leaf would cause a pause, hours later.
             warming.compile_selecting(
                 tree, self._kind, self.load if self._kind == "device" else None
             )
             self._is_warm = True
-        return Diff(self, self.sums, tree, codec)
+        only_copies = not detach and all(self._copies(tree, bundle) for bundle in tree.bundles)
+        return Diff(self, self.sums, tree, codec, keeps_tables=not only_copies)
 
     def advance(self, diff: Diff) -> None:
         """Moves by the changes that were sent. If this raises, the baseline is of no use."""
         new = diff.new
-        # An accelerator copies the weights sooner than the host can send their changes back.
-        may_copy = bool(new.leaves) and new.is_resident
-        has_changed = diff.counts > 0
         pieces = []
-        copied = list(diff.whole)
+        whole = []
         for bundle in new.bundles:
-            if may_copy and self._is_on_devices(bundle.batches[0]):
-                copied += [batch for batch in bundle.batches if any(batch.pick(has_changed))]
+            if self._copies(new, bundle):
+                # JAX's arrays cannot have changed since they were read, and the next diff would
+                # find a faulty copy. So this one needs no check of its own.
+                for batch in filter(diff.has_changes, bundle.batches):
+                    self.store(batch, new)
             else:
                 pieces += diff.pieces(bundle)
+                whole += [batch for batch in bundle.batches if batch in diff.whole]
         add_pieces(self, pieces)
 
-        for batch in dict.fromkeys(copied):
+        for batch in whole:
             if new.leaves:
                 self.store(batch, new)
             else:
@@ -221,6 +227,10 @@ class Baseline(WordCopy):
             self._check_copy(batch, diff)
         self.sums = diff.sums
         self.non_finite = diff.non_finite(self.non_finite)
+
+    def _copies(self, new: Tree, bundle: Bundle) -> bool:
+        """An accelerator copies its weights sooner than the host can send their changes back."""
+        return bool(new.leaves) and self._is_on_devices(bundle.batches[0]) and new.is_resident
 
     def _check_copy(self, batch: Batch, diff: Diff) -> None:
         """Checks that the words that were just copied in are the ones that were sent."""

@@ -33,9 +33,13 @@ _PIECES_OF_A_LAST_JOB = 16
 _SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
 _CHANGES_OF_A_TABLE = 2**18  # A table ends at the first piece that takes it past so many.
 
-# The first pass would turn a bf16 scatter into a float32 one over a copy of the leaf. The second
-# would give each leaf kernels of its own, which doubles the time to compile.
-_IN_PLACE = {"xla_disable_hlo_passes": "float-normalization-bf16,fusion"}
+_IN_PLACE = {
+    # The first pass would turn a bf16 scatter into a float32 one over a copy of the leaf. The
+    # second would give each leaf kernels of its own, which doubles the time to compile.
+    "xla_disable_hlo_passes": "float-normalization-bf16,fusion",
+    "xla_llvm_disable_expensive_passes": True,  # They cannot make a scatter any quicker.
+    "xla_cpu_parallel_codegen_split_count": 1,  # The pool compiles several programs at once.
+}
 
 
 class _Pieces(NamedTuple):
@@ -91,7 +95,8 @@ def select(
     for job, table, counts, are_exact, gains, rises in _run(jobs, layout):
         listed = table.counts
         columns.append((table.shards, counts, are_exact, listed, gains, rises))
-        yield Selected(job.bundle, job.shard, table.only(listed > 0), int(job.pieces.sizes.sum()))
+        compared = int(job.pieces.sizes.sum())
+        yield Selected(job.bundle, job.shard, table.only(listed > 0), int(listed.sum()), compared)
 
     # This is done once, since the threads wait while the caller holds the GIL.
     joined = map(np.concatenate, zip(*columns, strict=True))

@@ -48,7 +48,7 @@ def _select_in_batch(
 ) -> Iterator[Selected]:
     spec = batch.spec
     mark = programs.mark_program(spec)
-    cursor = programs.first_cursor(spec)
+    cursor = programs.first_cursor(spec, len(batch.indices))
     masks, ends, summary = mark(sides, cursor)
     totals = by_shard(*mark.fetch(summary))
     findings.new_sums[batch.shards] = totals[:, :2]
@@ -62,33 +62,61 @@ def _select_in_batch(
         is_listed = ~is_whole[list(batch.indices)]
     listed = counts * is_listed[:, None]  # [leaves, shards]
     findings.listed[batch.shards] = listed.reshape(-1)
+    if not listed.any():
+        return
 
     program = programs.select_program(spec)
     slots = programs.select_slots(spec)
-    numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape)
-    numbers = numbers.T.copy()  # [shards, leaves], since a table's arrays must be contiguous.
-    starts = np.arange(len(batch.indices)) * slots
-    words_per_change = len(batch.indices) * spec.shard_size / np.maximum(listed.sum(axis=0), 1)
+    tables = _RoundTables(batch, listed, slots)
 
-    def start_rounds(cursor: jax.Array) -> Iterator[tuple[int, list[jax.Array]]]:
-        for skipped in range(0, listed.max(), slots):
+    def start_rounds(cursor: jax.Array) -> Iterator[list[jax.Array]]:
+        for number in range(1, tables.rounds + 1):
             *results, cursor = program(sides, masks, ends, cursor)
-            yield skipped, results
+            yield results if number < tables.rounds else [*results, cursor]
 
-    for skipped, results in _one_ahead(start_rounds(cursor)):
-        indices, diffs, gains = program.fetch(*results)
-        listed_gains = by_shard(gains) * is_listed.repeat(spec.shards)[:, None]
-        findings.gains[batch.shards] += listed_gains[:, :2]
-        findings.rises[batch.shards] += listed_gains[:, 2].astype(np.int32)  # It may be negative.
-        in_round = np.clip(listed - skipped, 0, slots).T.copy()  # [shards, leaves]
-        run_ends = starts + in_round
-        has_changes = in_round > 0
-        compared = in_round.sum(axis=1) * words_per_change
-        for shard in range(spec.shards):
+    for number, results in enumerate(_one_ahead(start_rounds(cursor))):
+        indices, diffs, *last_cursors = program.fetch(*results)
+        yield from tables.of_round(bundle, number, indices, diffs)
+
+    gains = by_shard([programs.gains_in(own, spec) for own in last_cursors[0]])
+    gains *= is_listed.repeat(spec.shards)[:, None]
+    findings.gains[batch.shards] = gains[:, :2]
+    findings.rises[batch.shards] = gains[:, 2].astype(np.int32)  # It may be negative.
+
+
+class _RoundTables:
+    """Turns each round of a batch into tables, given its changes ``[leaves, shards]`` to list.
+
+    All that needs no round's content is worked out at once, which takes fewer calls of NumPy.
+    """
+
+    def __init__(self, batch: Batch, listed: np.ndarray, slots: int) -> None:
+        # A table's arrays must be contiguous, so from here on the leaves are the last axis.
+        numbers = np.arange(batch.shards.start, batch.shards.stop).reshape(listed.shape).T.copy()
+        listed = listed.T.copy()
+        skipped = np.arange(0, listed.max(), slots)
+        counts = np.minimum(np.maximum(listed - skipped[:, None, None], 0), slots)
+        changes = counts.sum(axis=2)  # [rounds, shards]
+        words = len(batch.indices) * batch.spec.shard_size
+
+        self.rounds = skipped.size
+        self._numbers = numbers
+        self._starts = np.arange(len(batch.indices)) * slots
+        self._ends = self._starts + counts
+        self._has_empty_runs = (counts.min(axis=2) == 0).tolist()
+        self._changes = changes.tolist()
+        self._compared = (changes * (words / np.maximum(changes.sum(axis=0), 1))).tolist()
+
+    def of_round(
+        self, bundle: Bundle, number: int, indices: list[np.ndarray], diffs: list[np.ndarray]
+    ) -> Iterator[Selected]:
+        for shard, changes in enumerate(self._changes[number]):
             # A TPU's host copy need not be in row-major order, which `ravel` makes it.
             arrays = indices[shard].ravel(), diffs[shard].ravel()
-            table = Table(numbers[shard], starts, run_ends[shard], *arrays)
-            yield Selected(bundle, shard, table.only(has_changes[shard]), float(compared[shard]))
+            table = Table(self._numbers[shard], self._starts, self._ends[number, shard], *arrays)
+            if self._has_empty_runs[number][shard]:
+                table = table.only(table.counts > 0)
+            yield Selected(bundle, shard, table, changes, self._compared[number][shard])
 
 
 def check(batch: Batch, leaves: list[jax.Array], runs: Runs) -> np.ndarray:
@@ -126,7 +154,7 @@ def _one_ahead(started: Iterable[T]) -> Iterator[T]:
 def warm_up_selecting(batch: Batch, old: list[jax.Array], new: list[jax.Array]) -> None:
     """Compiles the programs of ``select``, by running them."""
     mark = programs.mark_program(batch.spec)
-    cursor = programs.first_cursor(batch.spec)
+    cursor = programs.first_cursor(batch.spec, len(batch.indices))
     masks, ends, _ = mark((old, new), cursor)
     jax.block_until_ready(programs.select_program(batch.spec)((old, new), masks, ends, cursor))
 

@@ -74,13 +74,24 @@ class Diff:
     Making it reads the weights, while the pool packs what has been read. Then call ``settle``, take
     the ``tiles``, and close it. If the tree is one process's share, so is all of this.
 
+    Args:
+        keeps_tables: Whether ``pieces`` will be called. That is quicker if the tables are kept.
+
     Attributes:
         counts: The words that changed in each leaf.
         sums: After ``settle``, the digest's sums of ``new``.
         whole: After ``settle``, each batch that has whole leaves, with a function for their words.
     """
 
-    def __init__(self, old: Source, old_sums: np.ndarray, new: Tree, codec: str) -> None:
+    def __init__(
+        self,
+        old: Source,
+        old_sums: np.ndarray,
+        new: Tree,
+        codec: str,
+        *,
+        keeps_tables: bool = False,
+    ) -> None:
         self.new = new
         self.sums = old_sums
         self.whole: dict[Batch, Callable[[], dict[int, LeafShards]]] = {}
@@ -90,7 +101,7 @@ class Diff:
         self._findings = Findings(len(self._layout.shards))
         self._spool = Spool(max(new.nbytes // 20, 2**18))
         self._packed: dict[Bundle, list[_Packed]] = {}
-        self._room_for_tables = max(new.nbytes // 16, 2**20)
+        self._room_for_tables = max(new.nbytes // 16, 2**20) if keeps_tables else 0
         self._backlog: deque[tuple[Future[list[Tile]], int]] = deque()
         self._backlog_bytes = 0
         self._non_finite_of_whole: dict[int, int] = {}
@@ -168,6 +179,9 @@ class Diff:
             after[leaf] = count
         return after
 
+    def has_changes(self, batch: Batch) -> bool:
+        return batch in self.whole or bool(self._findings.counts[batch.shards].any())
+
     def pieces(self, bundle: Bundle) -> list[Piece]:
         """A bundle's changes, in the form in which an update writes them."""
         return [Piece(job.result(), count, tables) for job, count, tables in self._packed[bundle]]
@@ -197,12 +211,12 @@ class Diff:
 
     def _pack_bundle(self, bundle: Bundle, selected: Iterable[Selected]) -> None:
         by_shard: dict[int, _Waiting] = {}
-        for _, shard, table, compared in selected:
+        for _, shard, table, changes, compared in selected:
             waiting = by_shard.setdefault(shard, _Waiting())
             waiting.compared += compared
-            if table.shards.size:
+            if changes:
                 waiting.tables.append(table)
-                waiting.changes += int(table.counts.sum())
+                waiting.changes += changes
             if waiting.changes >= _changes_at_once(bundle):
                 self._pack(bundle, by_shard.pop(shard))
         for waiting in by_shard.values():
@@ -213,9 +227,11 @@ class Diff:
         density = waiting.changes / waiting.compared
         expected_changes = density * bundle.words
         is_cut = expected_changes >= _FEWEST_CHANGES_TO_CUT
+        # Plans are made one after another on this thread, where their Python is still in the cache.
+        plan = packing.plan(waiting.tables, self._layout, density if is_cut else None)
 
         def pack() -> list[Tile]:
-            tiles = packing.pack(waiting.tables, self._layout, density if is_cut else None)
+            tiles = packing.pack(plan)
             if self._spool.reserve(sum(tile.size for tile in tiles)):
                 return tiles
             return [tile.spooled(self._spool) for tile in tiles]

@@ -27,6 +27,7 @@ from jaxrefit.arrays.programs import (
 )
 from jaxrefit.arrays.sharding import ShardedSpec
 from jaxrefit.core.boxes import ravel, unravel
+from jaxrefit.core.dtypes import Words
 from jaxrefit.core.finite import can_be_non_finite, non_finite_flags
 
 Leaves = list[jax.Array]
@@ -60,9 +61,18 @@ def _slots(spec: ShardedSpec, words_per_slot: int) -> int:
 # Finding changes.
 
 
-def first_cursor(spec: ShardedSpec) -> jax.Array:
-    """For each shard: its origin in the leaf, and then the number of a round's first mark."""
-    return mark_program(spec).origins(zeros=1)
+def first_cursor(spec: ShardedSpec, num_leaves: int) -> jax.Array:
+    """What each round hands to the next, for each shard.
+
+    That is the shard's origin in the leaf, the number of the round's first mark, and the gains so
+    far. They share an array, since each array costs the host more than its content does.
+    """
+    return mark_program(spec).origins(zeros=1 + 3 * num_leaves)
+
+
+def gains_in(cursor: Words, spec: ShardedSpec) -> Words:
+    """``[leaves, 3]``: what the rounds so far add to the two sums, and to the non-finite count."""
+    return cursor[len(spec.shard_shape) + 1 :].reshape(-1, 3)
 
 
 @_cached
@@ -85,7 +95,7 @@ def mark_program(spec: ShardedSpec) -> Program:
         masks = jnp.stack(list(map(mark_leaf, old, new)))
         ends = lax.population_count(masks).sum(axis=-1, dtype=np.uint32).cumsum(axis=-1)
         # Without the barrier a GPU would keep the words of `new` in memory, for their two readers.
-        sums = sum_shards(lax.optimization_barrier(new), cursor[:-1], spec)
+        sums = sum_shards(lax.optimization_barrier(new), cursor[: len(spec.shard_shape)], spec)
         return masks, ends, jnp.concatenate([sums, ends[:, -1:]], axis=1)
 
     return per_shard(mark, spec)
@@ -111,8 +121,7 @@ def _mark_whole_elements(masks: jax.Array, width: int) -> jax.Array:
 def select_program(spec: ShardedSpec) -> Program:
     """``(old, new), masks, ends, cursor`` -> one round of changes, and the next round's cursor.
 
-    A round is indices and diffs ``[leaves, slots]``, and their gains ``[leaves, 3]``: what they add
-    to the two sums, and to the number of NaN and infinite elements.
+    A round is indices and diffs ``[leaves, slots]``.
     """
     slots = select_slots(spec)
     *leading, columns = spec.shard_shape
@@ -121,7 +130,7 @@ def select_program(spec: ShardedSpec) -> Program:
     def select(
         sides: tuple[Leaves, Leaves], masks: jax.Array, ends: jax.Array, cursor: jax.Array
     ) -> tuple[jax.Array, ...]:
-        *origin, first = cursor
+        *origin, first = cursor[: len(spec.shard_shape) + 1]
         marks_left = jnp.maximum(ends[:, -1:], first) - first
         is_change = jnp.arange(slots, dtype=np.uint32) < marks_left
         blocks, ranks = jax.vmap(_find_blocks, (0, None, None))(ends, first, slots)
@@ -136,8 +145,9 @@ def select_program(spec: ShardedSpec) -> Program:
         indices = ravel(coordinates, tuple(map(np.uint32, spec.shard_shape)))
         gains = _digest_change(spec, origin, coordinates, old, diffs)
         rises = _count_non_finite(old + diffs, spec) - _count_non_finite(old, spec)
-        gains = jnp.concatenate([gains, rises[:, None]], axis=1)
-        return indices, diffs, gains, jnp.stack([*origin, first + np.uint32(slots)])
+        gains = gains_in(cursor, spec) + jnp.concatenate([gains, rises[:, None]], axis=1)
+        place = jnp.stack([*origin, first + np.uint32(slots)])
+        return indices, diffs, jnp.concatenate([place, gains.reshape(-1)])
 
     return per_shard(select, spec)
 

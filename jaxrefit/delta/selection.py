@@ -13,12 +13,14 @@ class Selected(NamedTuple):
 
     Attributes:
         shard: Which of the spec's shards that is.
+        changes: How many the table holds.
         compared: About how many words were compared to find them.
     """
 
     bundle: Bundle
     shard: int
     table: Table
+    changes: int
     compared: float
 
 

@@ -5,6 +5,7 @@ handles many tiles.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +17,27 @@ from jaxrefit.wire.tables import Runs, Table
 from jaxrefit.wire.tiles import Region, Tile
 
 
-def pack(tables: Sequence[Table], layout: Layout, density: float | None) -> list[Tile]:
-    """The ``fast`` tiles of changes to the same box of some leaves that are alike.
+class Plan(NamedTuple):
+    """Changes to the same box of some leaves that are alike, and the cells to cut that box into.
+
+    Attributes:
+        changes: How many the runs hold.
+        places: The place of each run's leaf among the regions' leaves.
+        shape: That of the box.
+        cell_shape: That of a cell.
+        regions: That of each cell.
+    """
+
+    runs: Runs
+    changes: int
+    places: np.ndarray
+    shape: np.ndarray
+    cell_shape: np.ndarray
+    regions: list[Region]
+
+
+def plan(tables: Sequence[Table], layout: Layout, density: float | None) -> Plan:
+    """All that ``pack`` needs to know before it reads a change.
 
     Args:
         tables: Their runs for one leaf must rise from each table to the next.
@@ -34,26 +54,36 @@ def pack(tables: Sequence[Table], layout: Layout, density: float | None) -> list
         leaf_shape = layout.schema.leaves[leaves[0]].word_shape
         cell = cells.cell_shape_for_changes(leaf_shape, shape, density * len(leaves))
     corners = cells.cells(shape, cell, boxes.start_of(box))
+    return Plan(
+        runs=runs,
+        changes=int(runs.counts.sum()),
+        places=places,
+        shape=np.array(shape, np.int64),
+        cell_shape=np.array(cell, np.int64),
+        regions=[Region(leaves, *corner) for corner in corners],
+    )
 
-    count = int(runs.counts.sum())
-    positions = np.empty(count, np.int64)
-    diffs = np.empty(count, tables[0].diffs.dtype)
-    ends = np.zeros(len(corners), np.int64)
+
+def pack(plan: Plan) -> list[Tile]:
+    """The ``fast`` tiles of a plan's changes."""
+    runs = plan.runs
+    positions = np.empty(plan.changes, np.int64)
+    diffs = np.empty(plan.changes, runs.tables[0].diffs.dtype)
+    ends = np.zeros(len(plan.regions), np.int64)
     loops.boxes.cut_into_cells(
         runs.counts,
         runs.index_addresses,
         runs.value_addresses,
-        places,
-        np.array(shape, np.int64),
-        np.array(cell, np.int64),
-        np.empty(count, np.uint32),
-        np.empty(count, np.int64),
+        plan.places,
+        plan.shape,
+        plan.cell_shape,
+        np.empty(plan.changes, np.uint32),
+        np.empty(plan.changes, np.int64),
         positions,
         diffs,
         ends,
     )
-    regions = [Region(leaves, start, shape) for start, shape in corners]
-    return fast.encode(Changes(regions, ends, positions, diffs))
+    return fast.encode(Changes(plan.regions, ends, positions, diffs))
 
 
 def unpack(tiles: Sequence[Tile], layout: Layout) -> Table:

@@ -36,7 +36,7 @@ def trace(name, spec, num_leaves, masters=None):
         num_leaves,
         math.ceil(math.prod(leading) * math.ceil(columns / 32) / programs.BLOCK_MASKS),
     )
-    cursor = table([rank + 1])
+    cursor = table([rank + 1 + 3 * num_leaves])
     marks = [table((*blocks, programs.BLOCK_MASKS)), table(blocks), cursor]
     program, leaves, tables = {
         "mark": (programs.mark_program, (words, trained), [cursor]),
