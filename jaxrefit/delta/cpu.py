@@ -115,15 +115,13 @@ def _jobs(
     words_left = sum(bundle.words for bundle in bundles)
     for bundle in bundles:
         words_left -= bundle.words
-        piece_words = _piece_words(bundle.spec)
         is_last = words_left < _PIECES_OF_A_JOB * _PIECE_WORDS
         pieces = _PIECES_OF_A_LAST_JOB if is_last else _PIECES_OF_A_JOB
-        for job in _job_for_each_shard(bundle, old, new, is_whole):
-            yield from job.split(pieces * piece_words)
+        yield from _jobs_of_bundle(bundle, old, new, is_whole, pieces)
 
 
-def _job_for_each_shard(
-    bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None
+def _jobs_of_bundle(
+    bundle: Bundle, old: Source, new: Tree, is_whole: np.ndarray | None, pieces_of_a_job: int
 ) -> Iterator[_Job]:
     spec = bundle.spec
     before = [old.locate(batch) for batch in bundle.batches]
@@ -132,8 +130,7 @@ def _job_for_each_shard(
     new_addresses = np.concatenate([located.addresses for located in after])
     are_masters = np.concatenate([located.are_masters for located in after])
 
-    shard_sizes = np.full(len(bundle.indices), spec.shard_size)
-    rows, firsts, sizes = cut_into_pieces(shard_sizes, _piece_words(spec))
+    rows, firsts, sizes, groups = _cuts(spec, len(bundle.indices), pieces_of_a_job)
     # Until it is known which leaves go whole, a piece that mostly changed is taken to be of one.
     limits = sizes // 2 if is_whole is None else sizes * ~is_whole[list(bundle.indices)][rows]
     for shard in range(spec.shards):
@@ -142,7 +139,17 @@ def _job_for_each_shard(
         pieces = _Pieces(
             old_addresses[own], new_addresses[own], are_masters[own], firsts, sizes, limits, numbers
         )
-        yield _Job(bundle, shard, pieces, (before, after))
+        yield from map(_Job(bundle, shard, pieces, (before, after)).part, groups)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cuts(
+    spec: ShardedSpec, num_leaves: int, pieces_of_a_job: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[slice]]:
+    """``cut_into_pieces`` of one shard of some leaves, and then the pieces of each job."""
+    piece_words = _piece_words(spec)
+    rows, firsts, sizes = cut_into_pieces(np.full(num_leaves, spec.shard_size), piece_words)
+    return rows, firsts, sizes, group_pieces(sizes, pieces_of_a_job * piece_words)
 
 
 def _piece_words(spec: ShardedSpec) -> int:

@@ -23,7 +23,7 @@ BLOCK_WORDS = 512
 # `list_bits` may write so many entries past the end of its list.
 SPARE_ENTRIES = 4
 
-_WORDS_AHEAD = 640
+_WORDS_AHEAD = 1536
 _CACHE_LINE = 64
 
 
