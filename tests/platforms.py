@@ -27,7 +27,7 @@ def on_platform(name):
 
     with (
         mock.patch.dict(os.environ, JAXREFIT_KERNELS="accelerator"),
-        mock.patch.object(programs, "to_host", turned(programs.to_host)),
+        mock.patch.object(programs, "copy_to_host", turned(programs.copy_to_host)),
         mock.patch.object(host_views, "fetch_shards", turned(programs.fetch_shards)),
     ):
         yield

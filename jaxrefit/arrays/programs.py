@@ -75,7 +75,7 @@ class Program:
         """The row of each shard in each of some results, on the host. On CPU those are views."""
         tables[-1].block_until_ready()  # One wait costs less than a wait for each shard.
         with jax.transfer_guard_device_to_host("allow"):
-            fetched = to_host([shard_arrays(table, self.spec) for table in tables])
+            fetched = copy_to_host([shard_arrays(table, self.spec) for table in tables])
         return [[row[0] for row in rows] for rows in fetched]
 
     def compile(self, leaves: Any, *rows: tuple[Shape, np.dtype]) -> None:
@@ -116,11 +116,11 @@ def fetch_shards(arrays: Sequence[jax.Array], spec: ShardedSpec) -> list[list[np
     """
     shards = [shard_arrays(array, spec) for array in arrays]
     if spec.home.platform != "cpu" or spec.memory_layout or itemsize_bits(spec.dtype) < 8:
-        return to_host([[new_handle(x) for x in held] for held in shards])
+        return copy_to_host([[new_handle(x) for x in held] for held in shards])
     return [[np.asarray(x) for x in held] for held in shards]
 
 
-def to_host(shards: Sequence[Sequence[jax.Array]]) -> list[list[np.ndarray]]:
+def copy_to_host(shards: Sequence[Sequence[jax.Array]]) -> list[list[np.ndarray]]:
     """Copies one-device arrays to the host, all at the same time."""
     for shard in itertools.chain.from_iterable(shards):
         shard.copy_to_host_async()

@@ -229,7 +229,10 @@ class Baseline(WordCopy):
         self.non_finite = diff.non_finite(self.non_finite)
 
     def _copies(self, new: Tree, bundle: Bundle) -> bool:
-        """An accelerator copies its weights sooner than the host can send their changes back."""
+        """Whether a bundle moves by a copy of ``new``, and not by its changes.
+
+        An accelerator copies its weights sooner than the host can send their changes back.
+        """
         return bool(new.leaves) and self._is_on_devices(bundle.batches[0]) and new.is_resident
 
     def _check_copy(self, batch: Batch, diff: Diff) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -30,6 +31,7 @@ from jaxrefit.wire.tables import Runs, Table
 _PIECE_WORDS = 2**19
 _PIECES_OF_A_JOB = 32  # Each job leaves the caches cold, which makes its Python slow.
 _PIECES_OF_A_LAST_JOB = 16
+_SMALL_SHARD_WORDS = 2**12  # Copying so many costs about as much as starting a scatter.
 _SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
 _CHANGES_OF_A_TABLE = 2**18  # A table ends at the first piece that takes it past so many.
 
@@ -38,7 +40,6 @@ _IN_PLACE = {
     # second would give each leaf kernels of its own, which doubles the time to compile.
     "xla_disable_hlo_passes": "float-normalization-bf16,fusion",
     "xla_llvm_disable_expensive_passes": True,  # They cannot make a scatter any quicker.
-    "xla_cpu_parallel_codegen_split_count": 1,  # The pool compiles several programs at once.
 }
 
 
@@ -250,10 +251,19 @@ def _set_program(spec: ShardedSpec, as_values: bool) -> Program:
         # On CPU a bitcast copies the leaf, so this way is only for the dtypes that need it.
         return from_words(_set(to_words(leaf), indices, words), spec.local_shape, spec.dtype)
 
+    @jax.jit
+    def take_leaf(stack: jax.Array, row: jax.Array) -> jax.Array:
+        return from_words(lax.dynamic_index_in_dim(stack, row), spec.local_shape, spec.dtype)
+
     def set_words(leaves: list[jax.Array], *tables: jax.Array) -> list[jax.Array]:
-        # Behind the barrier the rows are arguments, so all the leaves share their kernels.
+        # Behind the barrier the rows are arguments, so the leaves share the kernels that slice.
         rows = lax.optimization_barrier([np.uint32(row) for row in range(len(leaves))])
-        return [set_leaf(leaf, row, *tables) for leaf, row in zip(leaves, rows, strict=True)]
+        if spec.shard_size > _SMALL_SHARD_WORDS:
+            return [set_leaf(leaf, row, *tables) for leaf, row in zip(leaves, rows, strict=True)]
+        # Leaves never share the kernel of a scatter, which takes some 12 ms to compile. So small
+        # shards are copied into a stack, which needs only one.
+        stack = jax.vmap(_set)(jnp.stack(list(map(to_words, leaves))), *tables)
+        return [take_leaf(stack, row) for row in rows]
 
     options = _IN_PLACE if as_values else None
     return per_shard(set_words, spec, returns_leaves=True, donate=True, compiler_options=options)

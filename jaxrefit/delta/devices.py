@@ -70,6 +70,7 @@ def _select_in_batch(
     tables = _RoundTables(batch, listed, slots)
 
     def start_rounds(cursor: jax.Array) -> Iterator[list[jax.Array]]:
+        """The last round also gives its cursor, which has the gains of them all."""
         for number in range(1, tables.rounds + 1):
             *results, cursor = program(sides, masks, ends, cursor)
             yield results if number < tables.rounds else [*results, cursor]
@@ -87,7 +88,7 @@ def _select_in_batch(
 class _RoundTables:
     """Turns each round of a batch into tables, given its changes ``[leaves, shards]`` to list.
 
-    All that needs no round's content is worked out at once, which takes fewer calls of NumPy.
+    The runs of all the rounds are worked out at once, which takes far fewer calls of NumPy.
     """
 
     def __init__(self, batch: Batch, listed: np.ndarray, slots: int) -> None:

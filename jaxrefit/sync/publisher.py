@@ -307,9 +307,8 @@ class Publisher:
 
             # 3. Select the changes since the baseline, and start to pack them.
             with clock.timing("diff"), contextlib.ExitStack() as on_error:
-                delta = on_error.enter_context(
-                    last.baseline.diff(share, self._codec, detach=detach)
-                )
+                delta = last.baseline.diff(share, self._codec, detach=detach)
+                on_error.enter_context(delta)
                 self._settle(delta, group.total("count", delta.counts), detach)
                 on_error.pop_all()
             return draft(last.manifest.schema, last.baseline, delta)

@@ -69,19 +69,22 @@ def test_any_tree(old, density, place_old, place_new, place_receiver, donate):
 
 @pytest.mark.parametrize("name", DTYPES)
 def test_every_dtype_from_rows_to_columns(name):
-    old = [noise((16, 24), DTYPES[name], seed) for seed in (0, 1)]
-    new = [step(old[0], 0.1), step(old[1], 1)]
+    """Small shards are written as one stack, and a larger one in place."""
+    shapes = [(16, 24), (16, 24), (16, 24), (130, 96)]
+    old = [noise(shape, DTYPES[name], seed) for seed, shape in enumerate(shapes)]
+    new = [step(leaf, density) for leaf, density in zip(old, [0.1, 1, 0.02, 0.02], strict=True)]
     with jax.enable_x64(not jax_holds(DTYPES[name])):
         before, after = (on_device(tree, sharding((2,), "x")) for tree in (old, new))
         held = on_device(old, sharding((3,), None, "x"))
     assert_same_bits(jr.apply_delta(held, jr.encode_delta(before, after), donate=True), new)
 
 
+@pytest.mark.parametrize("num_leaves", [1, 64])
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
-def test_every_16_bit_pattern_survives_as_a_change_and_beside_one(dtype):
+def test_every_16_bit_pattern_survives_as_a_change_and_beside_one(dtype, num_leaves):
     patterns = np.arange(2**16, dtype=np.uint16)
-    old = np.stack([patterns, patterns, patterns]).view(dtype)
-    new = np.stack([patterns, patterns[::-1], patterns]).view(dtype)
+    old = np.hsplit(np.stack([patterns, patterns, patterns]).view(dtype), num_leaves)
+    new = np.hsplit(np.stack([patterns, patterns[::-1], patterns]).view(dtype), num_leaves)
     data = jr.encode_delta(on_device(old), on_device(new))
     assert_same_bits(jr.apply_delta(on_device(old), data, donate=True), new)
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxrefit as jr
-from jaxrefit.delta import cpu
+from jaxrefit.delta import cpu, programs
+from jaxrefit.delta.baseline import Baseline
 from jaxrefit.sync import publisher
 from tests.platforms import on_platform, overlooking_a_column
 from tests.support import abstract, assert_same_bits, noise, on_device, step
@@ -24,6 +25,40 @@ def test_an_accelerator_that_overlooks_a_change_is_noticed_at_any_step(tmp_path,
         assert jr.Subscriber(tmp_path).latest() == 3
         assert pub.publish(on_device(NEW)).kind == "anchor"
     assert_same_bits(jr.Subscriber(tmp_path).pull(abstract(OLD)), NEW)
+
+
+def test_a_faulty_copy_into_the_baseline_sends_no_delta(tmp_path, monkeypatch):
+    def faulty_copy(spec, program=programs.copy_program):
+        return lambda words, leaf: program(spec)(words, leaf.at[0, 0].set(7))
+
+    with on_platform("accelerator"), jr.Publisher(tmp_path) as pub:
+        pub.publish(on_device(OLD))
+        pub.publish(on_device(OLD))
+        with monkeypatch.context() as patch:
+            patch.setattr(programs, "copy_program", faulty_copy)
+            pub.publish(on_device(NEW))
+        with pytest.raises(jr.MismatchError, match="not add up"):
+            pub.publish(on_device(OLD))
+        assert_same_bits(jr.HostSubscriber(tmp_path).pull(), NEW)
+        assert pub.publish(on_device(OLD)).kind == "anchor"
+    assert_same_bits(jr.HostSubscriber(tmp_path).pull(), OLD)
+
+
+def test_a_whole_leaf_that_changes_after_it_is_sent_does_not_stay_in_the_baseline(
+    tmp_path, monkeypatch
+):
+    def change_and_advance(baseline, diff, advance=Baseline.advance):
+        weights["w"][0, 0] = 7
+        advance(baseline, diff)
+
+    sent, weights = step(OLD, 1), step(OLD, 1)
+    pub = jr.Publisher(tmp_path)
+    pub.publish(OLD)
+    monkeypatch.setattr(Baseline, "advance", change_and_advance)
+    with pytest.raises(jr.InputError, match="changed while publish"):
+        pub.publish(weights)
+    assert_same_bits(jr.HostSubscriber(tmp_path).pull(), sent)
+    assert pub.publish(weights).kind == "anchor"
 
 
 def overlook_the_last_words(monkeypatch):

@@ -23,12 +23,8 @@ Output = Annotated[np.ndarray, "output"]
 # Numba's `int(x)` leaves an unsigned integer unsigned, and one mixed with a signed one is a float.
 int64: Callable[[Any], int] = np.int64  # type: ignore[assignment]
 
-_OPTIONS: dict[str, Any] = {
-    "_nrt": False,  # A loop allocates nothing, so it needs no reference counts.
-    "error_model": "numpy",  # It never divides by zero.
-    "no_cfunc_wrapper": True,
-    "no_rewrites": True,  # Those are for expressions over whole arrays, and take time to look for.
-}
+# A loop allocates nothing, so it needs no reference counts, and it never divides by zero.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def helper(function: Callable[P, R]) -> Callable[P, R]:
