@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.sharding import Sharding
 
 from jaxrefit.arrays.programs import new_handle, outside_callers_mesh, own_context
@@ -39,8 +40,31 @@ def to_device(leaves: Sequence[Array], spec: ShardedSpec) -> list[jax.Array]:
             placed.extend(to_device([np.asarray(leaf)], spec))
             continue
         with own_context(spec):
-            placed.append(jax.device_put(leaf, spec.sharding))
+            sent = as_integers(leaf) if isinstance(leaf, jax.Array) else leaf
+            moved = jax.device_put(sent, spec.sharding)
+            placed.append(moved if sent is leaf else from_integers(moved, leaf.dtype))
     return placed
+
+
+def as_integers(array: jax.Array) -> jax.Array:
+    """XLA may widen a narrow float just to move it between devices, which rewrites NaN payloads.
+
+    So such an array is moved as integers, by a program in which no float can be seen.
+    """
+    if not dtypes.is_float(array.dtype) or array.dtype.itemsize > 2:
+        return array
+    bits = dtypes.itemsize_bits(array.dtype)
+    return lax.bitcast_convert_type(array, dtypes.DTYPES[f"uint{bits}"])
+
+
+def from_integers(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The inverse of ``as_integers``, with the very sharding that the array has."""
+    return array if array.dtype == dtype else _bitcaster(array.sharding, dtype)(array)
+
+
+@functools.lru_cache(maxsize=256)
+def _bitcaster(sharding: Sharding, dtype: np.dtype) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda array: lax.bitcast_convert_type(array, dtype), out_shardings=sharding)
 
 
 def from_shards(shards: Sequence[np.ndarray], spec: ShardedSpec) -> Array:

@@ -2,20 +2,19 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
 from jaxrefit.arrays.sharding import ShardedSpec
-from jaxrefit.arrays.transfers import to_host
+from jaxrefit.arrays.transfers import as_integers, from_integers, to_host
 from jaxrefit.arrays.tree import Tree
 from jaxrefit.arrays.weights import Flat, flatten
-from jaxrefit.core.dtypes import DTYPES, Shape, is_float, itemsize_bits
+from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import PartialWriteError
 from jaxrefit.delta.donation import donatable
 from jaxrefit.sync.runner import Value
@@ -121,37 +120,18 @@ def _place(arrays: list[Any], specs: list[ShardedSpec], may_alias: list[bool]) -
     return placed
 
 
-def as_integers(array: jax.Array) -> jax.Array:
-    """XLA may widen a narrow float just to move it between devices, which rewrites NaN payloads.
-
-    So such an array is moved as integers, by a program in which no float can be seen.
-    """
-    if not is_float(array.dtype) or array.dtype.itemsize > 2:
-        return array
-    return lax.bitcast_convert_type(array, DTYPES[f"uint{itemsize_bits(array.dtype)}"])
-
-
-def from_integers(array: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The inverse of ``as_integers``, with the very sharding that the array has."""
-    return array if array.dtype == dtype else _bitcaster(array.sharding, dtype)(array)
-
-
-@functools.lru_cache(maxsize=256)
-def _bitcaster(sharding: Sharding, dtype: np.dtype) -> Callable[[jax.Array], jax.Array]:
-    return jax.jit(lambda array: lax.bitcast_convert_type(array, dtype), out_shardings=sharding)
-
-
 def _for_travel(array: Any, spec: ShardedSpec) -> Any:
     """The array in a form that ``device_put`` moves exactly."""
     if not spec.nbytes:
         return np.empty(spec.shape, spec.dtype)
     if not isinstance(array, jax.Array) or spec.sharding is None:
         return array
-    # Only among shared devices does JAX move an array with a compiled program.
-    is_apart = array.sharding.device_set.isdisjoint(spec.sharding.device_set)
-    if is_apart or array.sharding.is_equivalent_to(spec.sharding, array.ndim):
+    if array.sharding.is_equivalent_to(spec.sharding, array.ndim):
         return array
-    return as_integers(array)
+    # JAX uses a compiled program among shared devices, and to cut up what one device has whole.
+    shares_devices = not array.sharding.device_set.isdisjoint(spec.sharding.device_set)
+    is_cut_up = array.is_fully_replicated and not spec.sharding.is_fully_replicated
+    return as_integers(array) if shares_devices or is_cut_up else array
 
 
 def _prepared(array: Any, spec: ShardedSpec, may_alias: bool) -> Any:

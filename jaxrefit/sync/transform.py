@@ -11,7 +11,7 @@ from flax import traverse_util
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxrefit.arrays.sharding import ShardedSpec
-from jaxrefit.arrays.transfers import own_settings
+from jaxrefit.arrays.transfers import as_integers, from_integers, own_settings
 from jaxrefit.arrays.weights import flatten
 from jaxrefit.core.dtypes import Shape
 from jaxrefit.core.errors import InputError
@@ -20,7 +20,7 @@ from jaxrefit.core.schema import Schema
 from jaxrefit.sync.arguments import check_jax_holds
 from jaxrefit.sync.narrowing import Narrowing
 from jaxrefit.sync.runner import Runner, Value
-from jaxrefit.sync.target import Target, as_integers, from_integers
+from jaxrefit.sync.target import Target
 
 _ADVICE = "The transform must give the server's paths, shapes and dtypes. End it with conform."
 

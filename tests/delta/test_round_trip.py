@@ -79,6 +79,15 @@ def test_every_dtype_from_rows_to_columns(name):
     assert_same_bits(jr.apply_delta(held, jr.encode_delta(before, after), donate=True), new)
 
 
+@pytest.mark.parametrize("old_place", [None, sharding((4, 2), "y", "x", reverse=True)])
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e5m2"])
+def test_nan_payloads_survive_the_move_of_the_old_weights_to_the_new_ones_mesh(name, old_place):
+    old = noise((64, 96), DTYPES[name])
+    new = step(old, 0.05)
+    data = jr.encode_delta(on_device(old, old_place), on_device(new, sharding((4, 2), "x", "y")))
+    assert_same_bits(jr.apply_delta(old, data), new)
+
+
 @pytest.mark.parametrize("num_leaves", [1, 64])
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
 def test_every_16_bit_pattern_survives_as_a_change_and_beside_one(dtype, num_leaves):

@@ -64,6 +64,12 @@ def test_every_bit_arrives_and_outlives_the_source(start, to):
     assert_same_bits(served, HOST)
 
 
+def test_nan_payloads_survive_being_cut_up_for_other_devices():
+    patterns = np.arange(256, dtype=np.uint8).reshape(16, 16).view(jnp.float8_e5m2)
+    served = on_device(np.zeros_like(patterns), elsewhere(None, "t"))
+    assert_same_bits(jr.copy_weights(on_device(patterns), served), patterns)
+
+
 def test_the_result_is_that_of_a_publish_and_a_pull(tmp_path):
     trainer = on_device(
         {
