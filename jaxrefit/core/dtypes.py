@@ -35,6 +35,16 @@ _NARROW_BITS = {
     **{DTYPES[name]: 4 for name in ("float4_e2m1fn", "int4", "uint4")},
     **{DTYPES[name]: 2 for name in ("int2", "uint2")},
 }
+# These name no one dtype, but NumPy 2.0 takes each for a 64-bit one.
+_KINDS_OF_NUMBER = {
+    np.number,
+    np.integer,
+    np.signedinteger,
+    np.unsignedinteger,
+    np.inexact,
+    np.floating,
+    np.complexfloating,
+}
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -84,6 +94,8 @@ def parse_dtype(value: DTypeLike) -> np.dtype | None:
     """The dtype that a user means by one of ``DTYPES``, a scalar type or a dtype, or else None."""
     if isinstance(value, str):
         return DTYPES.get(value)
+    if isinstance(value, type) and value in _KINDS_OF_NUMBER:
+        return None
     try:
         dtype = np.dtype(value)
     except (TypeError, ValueError):

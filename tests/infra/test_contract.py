@@ -76,9 +76,13 @@ every_surgery = pytest.mark.parametrize(
 
 
 def layout(model):
+    def spec(variable):
+        """In Flax 0.12.4, ``eval_shape`` gives no sharding to what is replicated by default."""
+        return (None,) * variable.ndim if variable.sharding is None else spec_of(variable)
+
     state = nnx.to_flat_state(nnx.state(model))
     return {
-        path: (type(v), v.shape, v.dtype, spec_of(v), v.get_metadata("out_sharding", None))
+        path: (type(v), v.shape, v.dtype, spec(v), v.get_metadata("out_sharding", None))
         for path, v in state
     }
 

@@ -282,6 +282,7 @@ def test_what_a_call_writes_is_kept():
     assert (cache, log) == ({"new": 2}, [5, 3]) and not hasattr(layer, "stale")
 
 
+@pytest.mark.skipif(not hasattr(nnx, "capture"), reason="This Flax has no nnx.capture.")
 def test_intermediates_are_captured_through_it():
     class Sower(nnx.Linear):
         def __call__(self, x):

@@ -25,7 +25,9 @@ def type_of(field):
     if "enum" in schema:
         return ", ".join(f"`{choice}`" for choice in schema["enum"])
     name = {"string": "text", "object": "mapping"}.get(schema["type"], schema["type"])
-    bounds = ", ".join(f"{sign} {schema[key]}" for key, sign in BOUNDS.items() if key in schema)
+    bounds = ", ".join(
+        f"{sign} {schema[key]:.15g}" for key, sign in BOUNDS.items() if key in schema
+    )
     return "count" if (name, bounds) == ("integer", "≥ 1") else f"{name} {bounds}".strip()
 
 
