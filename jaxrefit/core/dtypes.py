@@ -35,7 +35,7 @@ _NARROW_BITS = {
     **{DTYPES[name]: 4 for name in ("float4_e2m1fn", "int4", "uint4")},
     **{DTYPES[name]: 2 for name in ("int2", "uint2")},
 }
-# These name no one dtype, but NumPy 2.0 takes each for a 64-bit one.
+# These are abstract types and not dtypes, but NumPy 2.0 would turn each into a concrete dtype.
 _KINDS_OF_NUMBER = {
     np.number,
     np.integer,

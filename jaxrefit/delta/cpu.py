@@ -31,7 +31,7 @@ from jaxrefit.wire.tables import Runs, Table
 _PIECE_WORDS = 2**19
 _PIECES_OF_A_JOB = 32  # Each job leaves the caches cold, which makes its Python slow.
 _PIECES_OF_A_LAST_JOB = 16
-_SMALL_SHARD_WORDS = 2**12  # Copying so many costs about as much as starting a scatter.
+_SMALL_SHARD_WORDS = 2**12  # Up to this size, copying a shard costs no more than a scatter.
 _SPARE_JOBS = 5  # They keep the threads busy while the caller locates the next bundle.
 _CHANGES_OF_A_TABLE = 2**18  # A table ends at the first piece that takes it past so many.
 
@@ -147,7 +147,10 @@ def _jobs_of_bundle(
 def _cuts(
     spec: ShardedSpec, num_leaves: int, pieces_of_a_job: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[slice]]:
-    """``cut_into_pieces`` of one shard of some leaves, and then the pieces of each job."""
+    """How one shard of each of some leaves is cut into pieces, and those are dealt into jobs.
+
+    It returns each piece's leaf, first word and size, and then the slice of pieces for each job.
+    """
     piece_words = _piece_words(spec)
     rows, firsts, sizes = cut_into_pieces(np.full(num_leaves, spec.shard_size), piece_words)
     return rows, firsts, sizes, group_pieces(sizes, pieces_of_a_job * piece_words)

@@ -86,9 +86,12 @@ def _select_in_batch(
 
 
 class _RoundTables:
-    """Turns each round of a batch into tables, given its changes ``[leaves, shards]`` to list.
+    """Turns the results of each round of a batch into one table for each shard.
 
     The runs of all the rounds are worked out at once, which takes far fewer calls of NumPy.
+
+    Args:
+        listed: ``[leaves, shards]``, how many changes the rounds will give in all.
     """
 
     def __init__(self, batch: Batch, listed: np.ndarray, slots: int) -> None:

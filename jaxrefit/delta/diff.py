@@ -75,7 +75,8 @@ class Diff:
     the ``tiles``, and close it. If the tree is one process's share, so is all of this.
 
     Args:
-        keeps_tables: Whether ``pieces`` will be called. That is quicker if the tables are kept.
+        keeps_tables: Whether to keep the tables after they are packed, as far as memory allows.
+            Then the changes that ``pieces`` gives need not be unpacked again.
 
     Attributes:
         counts: The words that changed in each leaf.
@@ -227,7 +228,8 @@ class Diff:
         density = waiting.changes / waiting.compared
         expected_changes = density * bundle.words
         is_cut = expected_changes >= _FEWEST_CHANGES_TO_CUT
-        # Plans are made one after another on this thread, where their Python is still in the cache.
+        # Planning is many small calls of NumPy. On the pool, each job would find their code evicted
+        # from the processor's cache, and so would hold the GIL for longer.
         plan = packing.plan(waiting.tables, self._layout, density if is_cut else None)
 
         def pack() -> list[Tile]:

@@ -128,7 +128,8 @@ def _for_travel(array: Any, spec: ShardedSpec) -> Any:
         return array
     if array.sharding.is_equivalent_to(spec.sharding, array.ndim):
         return array
-    # JAX uses a compiled program among shared devices, and to cut up what one device has whole.
+    # In two cases JAX moves an array with a compiled program, which may rewrite NaN payloads: when
+    # the shardings share a device, and when it splits an array that is whole on each device.
     shares_devices = not array.sharding.device_set.isdisjoint(spec.sharding.device_set)
     is_cut_up = array.is_fully_replicated and not spec.sharding.is_fully_replicated
     return as_integers(array) if shares_devices or is_cut_up else array

@@ -2,6 +2,7 @@
 
 import functools
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,7 +79,9 @@ every_surgery = pytest.mark.parametrize(
 def layout(model):
     def spec(variable):
         """In Flax 0.12.4, ``eval_shape`` gives no sharding to what is replicated by default."""
-        return (None,) * variable.ndim if variable.sharding is None else spec_of(variable)
+        if flax.__version__ == "0.12.4" and variable.sharding is None:
+            return (None,) * variable.ndim
+        return spec_of(variable)
 
     state = nnx.to_flat_state(nnx.state(model))
     return {
